@@ -2,18 +2,23 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test lint format bench test-peers test-matrix
+.PHONY: demo test test-fast lint format bench test-peers test-matrix
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/quickstart.py
 
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-fast: .venv/dev.stamp
+	$(PYTEST) --fast $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 format: .venv/dev.stamp

@@ -1,7 +1,10 @@
-"""Process settings that must precede the first import of JAX, for tests and doctests alike."""
+"""For tests and doctests alike: settings that precede the first import of JAX, and `--fast`."""
 
 import os
+import sys
 from pathlib import Path
+
+import pytest
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -10,3 +13,20 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("DUALUTILS_BACKEND", None)
 # No test may download the Inception weights. Those that test downloading serve their own.
 os.environ["DUALUTILS_INCEPTION_WEIGHTS"] = str(Path(__file__).parent / "tests" / "absent.pth")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="no subprocess, download or slow test")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("fast"):
+        left_out = {x for x in items if any(map(x.get_closest_marker, ("slow", "download", "gpu")))}
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+        sys.addaudithook(_refuse_python_subprocesses)
+
+
+def _refuse_python_subprocesses(event, arguments):
+    if event == "subprocess.Popen" and arguments[0] == sys.executable:
+        pytest.fail("this test starts a process, so mark it with pytest.mark.slow")

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 import dualutils as du
 import harness
-from dualutils.generative import _inception_layers
+from dualutils.generative._networks import _inception_layers
 from harness import Row
 
 PEERS = Path(__file__).parents[1] / ".venv-peers" / "bin" / "python"

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dualutils._dispatch import dispatch
+from dualutils._core.dispatch import dispatch
 from harness import Row, compare, measure, place
 
 BUDGET = 2e-6

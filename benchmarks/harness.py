@@ -119,14 +119,14 @@ def compare(
 def place(values: Any, backend: str, device: str) -> Any:
     """NumPy values, or a tree of them, as `backend`'s arrays on "cpu" or "cuda"."""
     import dualutils as du
-    from dualutils import _tree
+    from dualutils._core import trees
 
     arrays = du.convert(values, backend)
     if backend == "jax":
         import jax
 
         return jax.device_put(arrays, jax.local_devices(backend=device)[0])
-    return _tree.map_leaves(lambda _, x: x.to(device), arrays) if backend == "torch" else arrays
+    return trees.map_leaves(lambda _, x: x.to(device), arrays) if backend == "torch" else arrays
 
 
 def print_table(rows: Iterable[Row]) -> None:

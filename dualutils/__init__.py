@@ -1,12 +1,16 @@
 """Training utilities with one API, and the same numbers, for PyTorch and JAX."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
-from dualutils._arrays import asarray, convert, namespace, scale_gradient, to_numpy
-from dualutils._dispatch import get_backend, set_backend, use_backend
+from dualutils._core.arrays import asarray, convert, namespace, scale_gradient, to_numpy
+from dualutils._core.backends import get_backend, set_backend, use_backend
 
 __version__ = "0.1.0"
+
+# Pickles name the module that defined a function or class, so its old names stay importable.
+_sys.modules["dualutils._arrays"] = _sys.modules["dualutils._dispatch"] = _sys.modules[__name__]
 
 _TOPICS = (
     "checkpoint",

@@ -2,7 +2,7 @@
 
 import sys
 
-from dualutils._cli import main
+from dualutils._cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

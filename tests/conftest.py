@@ -1,5 +1,6 @@
 """The backend fixtures. A missing framework fails the suite; it is never skipped."""
 
+import functools
 import logging
 import os
 
@@ -30,7 +31,13 @@ def _fixture(modes):
         with Runner(*request.param) as instance:
             yield instance
 
-    return pytest.fixture(params=modes, ids=lambda mode: "-".join(filter(None, mode)))(runner)
+    # A compilation takes most of a second, which adds up to minutes.
+    slow = [pytest.mark.slow]
+    params = [
+        pytest.param(mode, id="-".join(filter(None, mode)), marks=slow if mode[1] else [])
+        for mode in modes
+    ]
+    return pytest.fixture(params=params)(runner)
 
 
 run = _fixture(EAGER + COMPILED)
@@ -66,6 +73,22 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("download"):
+        for model in marker.args:
+            if not os.environ.get("CI") and (problem := _why_unavailable(model)):
+                pytest.skip(f"needs {model}, which cannot be downloaded: {problem}")
+
+
+@functools.cache
+def _why_unavailable(model):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for name in ("config.json", "model.safetensors"):
+            hf_hub_download(model, name, etag_timeout=10)
+    except OSError as error:
+        return type(error).__name__
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,8 +1,11 @@
 """The demo keeps its promises, at its full size."""
 
+import pytest
 from PIL import Image
 
 from support.processes import ROOT, run_python
+
+pytestmark = pytest.mark.slow
 
 
 def test_curriculum_beats_wrong_labels_on_both_backends(tmp_path):

@@ -1,7 +1,9 @@
 """dualutils' jax backend: jitted kernels and lax collectives.
 
-Internal. This module satisfies `dualutils._protocol.Backend`, which documents every hook.
+Internal. This module satisfies `dualutils._core.protocol.Backend`, which documents every hook.
 """
+
+from typing import Literal
 
 import jax.numpy as xp
 
@@ -9,31 +11,21 @@ from dualutils_jax.arrays import (
     adopt,
     as_index,
     copy,
-    counter,
     device,
     find_dtype,
-    from_dlpack,
     kind,
+    matmul,
     move,
     peek,
     to_dlpack,
     to_numpy,
     widen,
 )
+from dualutils_jax.averaging import *
 from dualutils_jax.collectives import all_stack, all_sum, count_replicas, find_replicas
-from dualutils_jax.kernels import (
-    add_rows,
-    blend,
-    count_ahead,
-    entropy,
-    log_softmax,
-    matmul,
-    put_rows,
-    take_along,
-    take_rows,
-    top_indices,
-)
-from dualutils_jax.rows import add_product, find_bins, last_positions, take_per_sample
+from dualutils_jax.losses import *
+from dualutils_jax.ranking import *
+from dualutils_jax.rows import *
 from dualutils_jax.transforms import compile, scale_gradient, stop_gradient
 
-name = "jax"
+name: Literal["jax"] = "jax"

@@ -31,16 +31,6 @@ def adopt(name: str, value: Any, like: Any = None, *, narrow: bool = False) -> j
     return jnp.asarray(converted)
 
 
-def from_dlpack(x: Any) -> jax.Array | None:
-    # JAX would cut 64-bit values without a word; `adopt` checks them.
-    if x.dtype.itemsize >= 8 and not jax.config.read("jax_enable_x64"):
-        return None
-    try:
-        return jnp.from_dlpack(x)
-    except (BufferError, RuntimeError, TypeError, ValueError):
-        return None
-
-
 def to_dlpack(x: jax.Array) -> jax.Array | None:
     return x.block_until_ready() if len(x.devices()) == 1 else None
 
@@ -89,10 +79,6 @@ def replicated(sharding: Sharding) -> Sharding:
     return sharding
 
 
-def counter(value: Any) -> jax.Array:
-    return jnp.asarray(value, jnp.int32)
-
-
 def kind(x: jax.Array) -> Literal["bool", "int", "float", "complex", "other"]:
     return host.kind(x) if isinstance(x.dtype, np.dtype) else "other"
 
@@ -114,3 +100,7 @@ def as_index(x: jax.Array) -> jax.Array:
 
 def copy(x: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(x).copy()
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)

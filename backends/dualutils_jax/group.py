@@ -1,4 +1,4 @@
-"""The process group, on jax.distributed. See `dualutils.distributed._group` for the hooks."""
+"""The process group, on jax.distributed. See `dualutils._core.processes` for the hooks."""
 
 import contextlib
 import functools

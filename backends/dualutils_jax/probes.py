@@ -1,4 +1,4 @@
-"""Hooks for monitoring and the parity tools; `dualutils._probes.Probes` documents them."""
+"""Hooks for monitoring and the parity tools; `dualutils._core.probes.Probes` documents them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import xla_bridge
-from numpy.typing import NDArray
 
-from dualutils_jax.arrays import is_traced, kind, to_numpy
+from dualutils_jax.arrays import is_traced, kind
 
 COMPILER = "jax.jit"
 
@@ -57,10 +56,6 @@ def devices() -> dict[str, jax.Array]:
     for device in [*hosts, *jax.local_devices()]:
         found.setdefault(device.device_kind, device)
     return {name: jax.device_put(np.zeros((), np.float32), d) for name, d in found.items()}
-
-
-def to_host(x: jax.Array) -> NDArray[Any]:
-    return to_numpy(jax.random.key_data(x) if kind(x) == "other" else x)
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:

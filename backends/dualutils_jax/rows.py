@@ -1,11 +1,37 @@
-"""Kernels on the rows of a batch: tokens to gather, and features to bin and rescale."""
+"""Reading and writing by index; `dualutils._core.protocol.rows` has the hooks."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from dualutils_jax.arrays import as_index
-from dualutils_jax.kernels import take_rows
+
+__all__ = [
+    "add_product",
+    "add_rows",
+    "find_bins",
+    "last_positions",
+    "put_rows",
+    "take_along",
+    "take_per_sample",
+    "take_rows",
+]
+
+
+def take_along(x: Array, ids: Array) -> Array:
+    return jnp.take_along_axis(x, ids, axis=-1, mode="promise_in_bounds")
+
+
+def take_rows(table: Array, ids: Array) -> Array:
+    return table.at[ids].get(mode="promise_in_bounds")
+
+
+def put_rows(table: Array, ids: Array, rows: Array) -> Array:
+    return table.at[ids].set(rows.astype(table.dtype), mode="promise_in_bounds")
+
+
+def add_rows(table: Array, ids: Array, rows: Array) -> Array:
+    return table.at[ids].add(rows.astype(table.dtype), mode="promise_in_bounds")
 
 
 def take_per_sample(x: Array, ids: Array) -> Array:

@@ -58,7 +58,7 @@ def _host_device() -> Any:
         return None
 
 
-def hold(values: NDArray[Any], key_impl: str | None) -> Any:
+def wrap_on_host(values: NDArray[Any], key_impl: str | None) -> Any:
     if not _can_hold(values.dtype):
         return values
     # Uncommitted, so that JAX moves it to wherever it is used.

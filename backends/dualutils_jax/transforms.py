@@ -1,4 +1,4 @@
-"""Compilation, donation and gradient control."""
+"""Compilation, donation, gradient control and pytrees."""
 
 import functools
 import inspect
@@ -94,3 +94,21 @@ def _scale_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     x, rate = primals
     wide = tangents[0].astype(jnp.promote_types(x.dtype, jnp.float32))
     return scale_gradient(x, rate), (wide * rate).astype(x.dtype)
+
+
+def open_pytree_node(
+    node: Any,
+) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any]] | None:
+    """One level of a pytree node: keys, children, and a way to rebuild it. None for a leaf."""
+    structure: Any
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
+    if pairs and not pairs[0][0]:
+        return None
+    return [_plain_key(path[0]) for path, _ in pairs], [x for _, x in pairs], structure.unflatten
+
+
+def _plain_key(key: Any) -> Any:
+    for attribute in ("key", "name", "idx"):
+        if hasattr(key, attribute):
+            return getattr(key, attribute)
+    return key

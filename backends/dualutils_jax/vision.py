@@ -1,4 +1,4 @@
-"""Convolution and pooling. Satisfies `dualutils.generative._vision.Vision`."""
+"""Convolution and pooling. The hooks are generative's `Vision`."""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager

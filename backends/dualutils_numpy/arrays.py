@@ -24,11 +24,6 @@ def adopt(name: str, value: Any, like: Any = None, *, narrow: bool = False) -> N
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def from_dlpack(x: Any) -> None:
-    # `to_numpy` already shares host memory, and handles more dtypes than DLPack.
-    return None
-
-
 def to_dlpack(x: Any) -> None:
     # The other backends' `adopt` shares host memory where they can.
     return None
@@ -48,10 +43,6 @@ def device(x: Any) -> None:
 
 def move(x: Any, like: Any) -> Any:
     return x
-
-
-def counter(value: Any) -> NDArray[np.int32]:
-    return np.asarray(value, np.int32)
 
 
 def kind(x: Any) -> Literal["bool", "int", "float", "complex", "other"]:
@@ -83,3 +74,11 @@ def as_index(x: Any) -> Any:
 
 def copy(x: Any) -> NDArray[Any]:
     return np.array(x)
+
+
+def matmul(a: Any, b: Any) -> Any:
+    return a @ b
+
+
+def writable(x: Any) -> Any:
+    return x if x.flags.writeable else np.array(x)

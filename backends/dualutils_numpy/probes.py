@@ -1,4 +1,4 @@
-"""Hooks for monitoring and the parity tools; `dualutils._probes.Probes` documents them."""
+"""Hooks for monitoring and the parity tools; `dualutils._core.probes.Probes` documents them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,10 +19,6 @@ def peak_memory() -> None:
 
 def devices() -> dict[str, NDArray[Any]]:
     return {"cpu": np.zeros((), np.float32)}
-
-
-def to_host(x: Any) -> NDArray[Any]:
-    return np.asarray(x)
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:

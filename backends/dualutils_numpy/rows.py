@@ -1,8 +1,41 @@
-"""Kernels on the rows of a batch: tokens to gather, and features to bin and rescale."""
+"""Reading and writing by index; `dualutils._core.protocol.rows` has the hooks."""
 
 from typing import Any
 
 import numpy as np
+
+from dualutils_numpy.arrays import writable
+
+__all__ = [
+    "add_product",
+    "add_rows",
+    "find_bins",
+    "last_positions",
+    "put_rows",
+    "take_along",
+    "take_per_sample",
+    "take_rows",
+]
+
+
+def take_along(x: Any, ids: Any) -> Any:
+    return np.take_along_axis(x, ids, axis=-1)
+
+
+def take_rows(table: Any, ids: Any) -> Any:
+    return np.take(table, ids, axis=0)
+
+
+def put_rows(table: Any, ids: Any, rows: Any) -> Any:
+    table = writable(table)
+    table[ids] = rows
+    return table
+
+
+def add_rows(table: Any, ids: Any, rows: Any) -> Any:
+    table = writable(table)
+    np.add.at(table, ids, rows)
+    return table
 
 
 def take_per_sample(x: Any, ids: Any) -> Any:

@@ -27,7 +27,7 @@ def fetch(x: Any) -> NDArray[Any]:
     return np.asarray(x)
 
 
-def hold(values: NDArray[Any], key_impl: str | None) -> NDArray[Any]:
+def wrap_on_host(values: NDArray[Any], key_impl: str | None) -> NDArray[Any]:
     return values
 
 

@@ -33,13 +33,6 @@ def _from_numpy(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array)
 
 
-def from_dlpack(x: Any) -> Tensor | None:
-    try:
-        return torch.from_dlpack(x)
-    except (BufferError, RuntimeError, TypeError, ValueError):
-        return None
-
-
 def to_dlpack(x: Tensor) -> Tensor | None:
     return x.detach().resolve_conj().resolve_neg().contiguous()
 
@@ -82,13 +75,6 @@ def _is_pinned(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and x.is_pinned()
 
 
-def counter(value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        value = adopt("step", value)
-    counted: Tensor = value.to("cpu", torch.int32)
-    return counted
-
-
 def kind(x: Tensor) -> Literal["bool", "int", "float", "complex", "other"]:
     dtype = x.dtype
     if dtype.is_floating_point:
@@ -113,3 +99,30 @@ def as_index(x: Tensor) -> Tensor:
 
 def copy(x: Tensor) -> Tensor:
     return x.detach().clone()
+
+
+def can_branch_on(x: Tensor) -> bool:
+    """Whether reading the values of `x` in Python is possible and waits for nothing."""
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and type(x) is Tensor
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    with torch.autocast(a.device.type, enabled=False):
+        if a.dtype == torch.float32 and _may_round_operands(a):
+            # The precision switch is global, so step around it rather than flip it.
+            return (a.double() @ b.double()).float()
+        return a @ b
+
+
+def _may_round_operands(x: Tensor) -> bool:
+    if not (x.is_cuda or x.is_cpu):
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    library: Any = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
+    return library.matmul.fp32_precision not in ("ieee", "none")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from dualutils_torch.kernels import can_branch_on
+from dualutils_torch.arrays import can_branch_on
 
 
 def find_replicas(across: Any, arrays: Sequence[Tensor]) -> Any:

@@ -1,7 +1,6 @@
-"""Glue to what only torch can read or run. Satisfies `dualutils.generative._vision.Pretrained`."""
+"""Networks from libraries that only torch can run. The hooks are generative's `Pretrained`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,18 +13,6 @@ from dualutils_torch.vision import constants, default_device, full_precision
 
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _DINOV2_SIZE = (224, 224)
-
-
-def read_weights(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise ValueError(
-            f"cannot read weights from {path}: it is damaged, or holds more than tensors"
-        ) from error
-    if not isinstance(state, Mapping):
-        raise ValueError(f"{path} must hold a state dict, got {type(state).__name__}")
-    return {name: to_numpy(x) for name, x in state.items() if isinstance(x, Tensor)}
 
 
 class Model:

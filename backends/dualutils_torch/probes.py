@@ -1,14 +1,11 @@
-"""Hooks for monitoring and the parity tools; `dualutils._probes.Probes` documents them."""
+"""Hooks for monitoring and the parity tools; `dualutils._core.probes.Probes` documents them."""
 
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-
-from dualutils_torch.arrays import to_numpy
 
 COMPILER = "torch.compile"
 
@@ -50,10 +47,6 @@ def devices() -> dict[str, Tensor]:
             name = model_of(index) if model_of else accelerator.type
             found.setdefault(name, torch.device(accelerator.type, index))
     return {name: torch.zeros((), dtype=torch.float32, device=d) for name, d in found.items()}
-
-
-def to_host(x: Tensor) -> NDArray[Any]:
-    return to_numpy(x)
 
 
 def jit(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,7 +1,37 @@
-"""Kernels on the rows of a batch: tokens to gather, and features to bin and rescale."""
+"""Reading and writing by index; `dualutils._core.protocol.rows` has the hooks."""
 
 import torch
 from torch import Tensor
+
+__all__ = [
+    "add_product",
+    "add_rows",
+    "find_bins",
+    "last_positions",
+    "put_rows",
+    "take_along",
+    "take_per_sample",
+    "take_rows",
+]
+
+
+def take_along(x: Tensor, ids: Tensor) -> Tensor:
+    return x.gather(-1, ids)
+
+
+def take_rows(table: Tensor, ids: Tensor) -> Tensor:
+    return table.index_select(0, ids)
+
+
+def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    return table.index_copy_(0, ids, rows.to(table.dtype))
+
+
+def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    # Each is the one that adds repeats in a fixed order on its device, so replicas stay equal.
+    if table.is_cuda:
+        return table.index_put_((ids,), rows.to(table.dtype), accumulate=True)
+    return table.index_add_(0, ids, rows.to(table.dtype))
 
 
 def take_per_sample(x: Tensor, ids: Tensor) -> Tensor:

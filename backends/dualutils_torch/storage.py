@@ -53,7 +53,7 @@ def fetch(x: Any) -> NDArray[Any]:
     return arrays.to_numpy(x)
 
 
-def hold(values: NDArray[Any], key_impl: str | None) -> Any:
+def wrap_on_host(values: NDArray[Any], key_impl: str | None) -> Any:
     return values if _shared_dtype(values.dtype.name) is None else arrays.adopt("the array", values)
 
 

@@ -1,4 +1,4 @@
-"""Convolution and pooling. Satisfies `dualutils.generative._vision.Vision`.
+"""Convolution and pooling. The hooks are generative's `Vision`.
 
 NHWC tensors are passed to torch as channels-last views, which copies nothing.
 """

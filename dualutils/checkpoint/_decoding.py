@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dualutils._dispatch import BACKENDS
-from dualutils._protocol import Tree
+from dualutils._core.backends import BACKENDS
+from dualutils._core.types import Tree
 from dualutils.checkpoint import _dtypes
 from dualutils.checkpoint._container import Reader, Tensor, from_json, parse_shape
 

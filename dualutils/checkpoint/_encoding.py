@@ -1,30 +1,25 @@
 """From a tree to JSON nodes, and the list of arrays that those refer to."""
 
-import argparse
-import copy
-import dataclasses
 import enum
 import math
 import pathlib
-import types
 from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _tree
-from dualutils._dispatch import is_array
-from dualutils._protocol import Array, Tree
+from dualutils._core import trees
+from dualutils._core.backends import is_array
+from dualutils._core.types import Array, Tree
 from dualutils.checkpoint import _dtypes
 from dualutils.checkpoint._container import Tensor
 from dualutils.checkpoint._storage import Storage, owner_of, storage
 
 MAX_DEPTH = 64
 
-_KINDS = {
-    argparse.Namespace: "namespace",
-    types.SimpleNamespace: "namespace",
+_KINDS: dict[type, str] = {
+    **dict.fromkeys(trees.NAMESPACES, "namespace"),
     Counter: "counter",
     OrderedDict: "ordered_dict",
 }
@@ -44,32 +39,6 @@ class Leaf(NamedTuple):
         return ordered.reshape(-1).view(np.uint8)
 
 
-def open_container(node: Tree) -> tuple[list[Any], list[Any], _tree.Rebuild] | None:
-    """`_tree.open_node`, and also the containers that hold settings rather than arrays."""
-    if node is None:
-        return None
-    if isinstance(node, Counter):
-        keys = list(node)
-        return keys, list(node.values()), lambda new: Counter(dict(zip(keys, new, strict=True)))
-    opened = _tree.open_node(node)
-    if opened is not None:
-        return opened
-    if isinstance(node, (argparse.Namespace, types.SimpleNamespace)):
-        names = list(vars(node))
-    elif dataclasses.is_dataclass(node) and not isinstance(node, type):
-        names = [field.name for field in dataclasses.fields(node)]
-    else:
-        return None
-
-    def rebuild(children: list[Any]) -> Any:
-        made = copy.copy(node)
-        for name, child in zip(names, children, strict=True):
-            object.__setattr__(made, name, child)  # A dataclass may be frozen.
-        return made
-
-    return names, [getattr(node, name) for name in names], rebuild
-
-
 class Encoder:
     """Checks everything that can be checked before a byte is written or sent."""
 
@@ -78,9 +47,9 @@ class Encoder:
         self._names = {"__metadata__"}
         self.leaves: list[Leaf] = []
 
-    def encode(self, value: Tree, path: _tree.Path = ()) -> Any:
+    def encode(self, value: Tree, path: trees.Path = ()) -> Any:
         if len(path) > MAX_DEPTH:
-            name = _tree.describe(self._argument, path[:3])
+            name = trees.describe(self._argument, path[:3])
             raise ValueError(f"{name} is over {MAX_DEPTH} levels deep, or holds itself")
         if isinstance(value, enum.Enum):
             return self.encode(value.value, path)
@@ -95,18 +64,18 @@ class Encoder:
         if isinstance(value, (set, frozenset)):
             items = [self._encode_key(item, path) for item in value]
             return {"type": "set", "items": sorted(items, key=repr)}
-        if (opened := open_container(value)) is not None:
+        if (opened := trees.open_node(value)) is not None:
             return self._encode_container(value, opened[0], opened[1], path)
         if (owner := owner_of(value)) and (spelled := storage(owner).spell_constant(value)):
             return {"type": "constant", "framework": owner, "kind": spelled[0], "value": spelled[1]}
         hint = "; save its state_dict()" if hasattr(value, "state_dict") else ""
         raise TypeError(
-            f"{_tree.describe(self._argument, path)} is a {type(value).__name__}, which a "
+            f"{trees.describe(self._argument, path)} is a {type(value).__name__}, which a "
             f"checkpoint cannot hold without pickle{hint}"
         )
 
     def _encode_container(
-        self, value: Tree, keys: list[Any], children: list[Any], path: _tree.Path
+        self, value: Tree, keys: list[Any], children: list[Any], path: trees.Path
     ) -> dict[str, Any]:
         nodes = [self.encode(child, (*path, k)) for k, child in zip(keys, children, strict=True)]
         if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
@@ -120,7 +89,7 @@ class Encoder:
             encoded["metadata"] = self.encode(value._metadata, (*path, "_metadata"))
         return encoded
 
-    def _encode_key(self, key: Any, path: _tree.Path) -> Any:
+    def _encode_key(self, key: Any, path: trees.Path) -> Any:
         if isinstance(key, np.generic):
             key = key.item()
         if isinstance(key, tuple) and len(path) < MAX_DEPTH:
@@ -128,12 +97,12 @@ class Encoder:
         if key is None or isinstance(key, (int, float, str)):
             return _encode_scalar(key)
         raise TypeError(
-            f"{_tree.describe(self._argument, path)} has a key or member that is a "
+            f"{trees.describe(self._argument, path)} has a key or member that is a "
             f"{type(key).__name__}; expected strings, numbers, None or tuples of them"
         )
 
-    def _encode_array(self, array: Array, path: _tree.Path) -> dict[str, Any]:
-        label, framework = _tree.describe(self._argument, path), owner_of(array) or "numpy"
+    def _encode_array(self, array: Array, path: trees.Path) -> dict[str, Any]:
+        label, framework = trees.describe(self._argument, path), owner_of(array) or "numpy"
         hooks = storage(framework)
         if not hooks.is_readable(array):
             raise ValueError(f"{label} has no values: it is traced, donated, lazy or meta")
@@ -153,12 +122,12 @@ class Encoder:
             node["scalar"] = True
         return node
 
-    def add_bytes(self, data: bytes | bytearray, path: _tree.Path) -> str:
+    def add_bytes(self, data: bytes | bytearray, path: trees.Path) -> str:
         """Store `data` as a tensor, and return its name."""
         name: str = self._encode_array(np.frombuffer(data, np.uint8), path)["tensor"]
         return name
 
-    def _unique_name(self, path: _tree.Path) -> str:
+    def _unique_name(self, path: trees.Path) -> str:
         # Names are for people and other tools. Only the nodes say where an array belongs.
         name = base = ".".join(map(str, path)).encode(errors="replace").decode()
         repeat = 0

@@ -4,13 +4,15 @@ import contextlib
 import io
 from collections.abc import Iterator
 
-from dualutils import _checks, distributed
-from dualutils._dispatch import load_backend, load_hooks
-from dualutils._files import StrPath, as_path
-from dualutils._protocol import Tree
+from dualutils import distributed
+from dualutils._core import validation
+from dualutils._core.backends import BackendName, load_backend, load_hooks
+from dualutils._core.files import StrPath, as_path
+from dualutils._core.types import Tree
 from dualutils.checkpoint._container import Reader
 from dualutils.checkpoint._decoding import read_outline, read_process_names
 from dualutils.checkpoint._restoring import Restorer
+from dualutils.checkpoint._storage import Pickles
 
 
 @contextlib.contextmanager
@@ -20,7 +22,7 @@ def open_checkpoint(path: StrPath) -> Iterator[Reader]:
         yield Reader(file, str(source))
 
 
-def load(path: StrPath, *, like: Tree = None, backend: str | None = None) -> Tree:
+def load(path: StrPath, *, like: Tree = None, backend: BackendName | None = None) -> Tree:
     """Read a tree that `save` wrote. A truncated or altered file raises `ValueError`.
 
     `like` is a tree of the same keys, shapes and dtypes, whose container types, framework, devices
@@ -41,7 +43,7 @@ def load(path: StrPath, *, like: Tree = None, backend: str | None = None) -> Tre
 
 
 def load_per_process(
-    path: StrPath, *, like: Tree = None, backend: str | None = None, rank: int | None = None
+    path: StrPath, *, like: Tree = None, backend: BackendName | None = None, rank: int | None = None
 ) -> Tree:
     """Read the tree that this process gave `save` as `per_process`, as `load` would.
 
@@ -64,13 +66,13 @@ def load_per_process(
                     f"{reader.name} holds the per_process trees of {len(names)} processes, but "
                     f"this job has {size}. Seed afresh, or pass rank= to choose one"
                 )
-        elif _checks.integer("rank", rank, minimum=0) >= len(names):
+        elif validation.integer("rank", rank, minimum=0) >= len(names):
             raise ValueError(f"rank must be below {len(names)} for {reader.name}, got {rank}")
         inner = io.BytesIO(reader.read(names[rank]).data)
     return _restore(Reader(inner, f"{reader.name} (process {rank})"), like, backend)
 
 
-def _restore(reader: Reader, like: Tree, backend: str | None) -> Tree:
+def _restore(reader: Reader, like: Tree, backend: BackendName | None) -> Tree:
     if backend is not None:
         load_backend(backend)
     tree = Restorer(reader, backend).restore(read_outline(reader), like)
@@ -91,7 +93,7 @@ def load_torch(path: StrPath) -> Tree:
     {'args': Namespace(lr=0.1)}
     """
     source = as_path("path", path)
-    pickles = load_hooks(load_backend("torch"), "pickles")
+    pickles: Pickles = load_hooks("torch", "pickles")
     with source.open("rb") as file:
         try:
             return pickles.read(file)

@@ -5,12 +5,12 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from dualutils import _checks
-from dualutils._arrays import to_numpy
-from dualutils._files import StrPath, as_path, remove_leftovers
-from dualutils._protocol import Tree
+from dualutils._core import validation
+from dualutils._core.arrays import to_numpy
+from dualutils._core.files import StrPath, as_path, remove_leftovers
+from dualutils._core.types import Tree
 from dualutils.checkpoint._container import DamagedFileError, from_json, to_json
 from dualutils.checkpoint._decoding import read_outline
 from dualutils.checkpoint._loading import open_checkpoint
@@ -48,10 +48,14 @@ class Manager:
     """
 
     def __init__(
-        self, directory: StrPath, *, keep: int | None = 3, best: tuple[str, str] | None = None
+        self,
+        directory: StrPath,
+        *,
+        keep: int | None = 3,
+        best: tuple[str, Literal["min", "max"]] | None = None,
     ) -> None:
         self._directory = as_path("directory", directory)
-        self._keep = None if keep is None else _checks.integer("keep", keep)
+        self._keep = None if keep is None else validation.integer("keep", keep)
         self._criterion = None if best is None else _read_criterion(best)
         self._known_sound: set[tuple[Path, int, int]] = set()
 
@@ -164,11 +168,11 @@ class Manager:
 def _read_criterion(best: Any) -> _Criterion:
     if not isinstance(best, (tuple, list)) or len(best) != 2 or not isinstance(best[0], str):
         raise TypeError(f'best must be a pair such as ("loss", "min"), got {best!r}')
-    return best[0], _checks.choice("best[1]", best[1], ("min", "max"))
+    return best[0], validation.choice("best[1]", best[1], ("min", "max"))
 
 
 def _read_step(step: Any) -> int:
-    return _checks.integer("step", _scalar("step", step), minimum=0)
+    return validation.integer("step", _scalar("step", step), minimum=0)
 
 
 def _scalar(name: str, value: Any) -> Any:

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _tree
-from dualutils._protocol import Array, Tree
+from dualutils._core import trees
+from dualutils._core.types import Array, Tree
 from dualutils.checkpoint import _dtypes
 from dualutils.checkpoint._container import Reader
 from dualutils.checkpoint._decoding import STORED, StoredArray, StoredBytes, StoredConstant
-from dualutils.checkpoint._encoding import open_container
 from dualutils.checkpoint._storage import owner_of, storage, storage_if_installed
 
 
@@ -27,10 +26,10 @@ class Restorer:
         self._storage_if_installed = functools.cache(storage_if_installed)
         self._read_ahead: dict[str, NDArray[Any]] = {}
 
-    def restore(self, saved: Tree, like: Tree = None, path: _tree.Path = ()) -> Tree:
+    def restore(self, saved: Tree, like: Tree = None, path: trees.Path = ()) -> Tree:
         if like is None:
             return self._as_saved(saved)
-        if (opened := open_container(like)) is not None:
+        if (opened := trees.open_node(like)) is not None:
             keys, templates, rebuild = opened
             children = zip(keys, self._children(saved, keys, path), templates, strict=True)
             restored = [self.restore(child, pattern, (*path, k)) for k, child, pattern in children]
@@ -39,7 +38,7 @@ class Restorer:
             try:
                 return self._as_array(saved, like, owner, path)
             except TypeError as error:
-                name = _tree.describe("like", path)
+                name = trees.describe("like", path)
                 raise TypeError(f"{name} cannot be filled: {error}") from error
         # A plain value in `like` only holds a place: a step of 0 may have been saved as an array.
         if _open_saved(saved) is not None or getattr(saved, "shape", ()) != ():
@@ -54,7 +53,7 @@ class Restorer:
 
     def _fill(self, saved: Tree) -> Tree:
         if isinstance(saved, StoredArray):
-            return self._hold(saved)
+            return self._host_array(saved)
         if isinstance(saved, StoredBytes):
             return self._reader.read(saved.tensor).tobytes()
         if isinstance(saved, StoredConstant):
@@ -74,11 +73,11 @@ class Restorer:
     def _read(self, saved: StoredArray) -> NDArray[Any]:
         return self._reader.read(saved.tensor).view(saved.dtype).reshape(saved.shape)
 
-    def _hold(self, saved: StoredArray) -> Array:
+    def _host_array(self, saved: StoredArray) -> Array:
         hooks = self._storage_if_installed(self._backend or saved.framework) or storage("numpy")
         values = self._read_ahead.pop(saved.tensor)
         try:
-            array = hooks.hold(values, saved.key_impl)
+            array = hooks.wrap_on_host(values, saved.key_impl)
         except (TypeError, ValueError) as error:  # Such as a key of an unknown generator.
             raise ValueError(
                 f"{self._reader.name} holds {saved.tensor!r} as {_summary(saved)}, which cannot "
@@ -86,7 +85,7 @@ class Restorer:
             ) from error
         return array[()] if saved.is_scalar and array is values else array
 
-    def _children(self, saved: Tree, keys: list[Any], path: _tree.Path) -> list[Tree]:
+    def _children(self, saved: Tree, keys: list[Any], path: trees.Path) -> list[Tree]:
         """The saved children in the order of `keys`. The two containers' types may differ."""
         if (opened := _open_saved(saved)) is None:
             raise self._mismatch(path, "a container", _summary(saved))
@@ -98,7 +97,7 @@ class Restorer:
             raise self._mismatch((*path, key), "missing", _summary(children[key]))
         return [children[key] for key in keys]
 
-    def _as_array(self, saved: Tree, like: Array, owner: str, path: _tree.Path) -> Array:
+    def _as_array(self, saved: Tree, like: Array, owner: str, path: trees.Path) -> Array:
         hooks = storage(owner)
         dtype, shape, key_impl = hooks.describe(like)
         values = None
@@ -111,9 +110,9 @@ class Restorer:
             raise self._mismatch(path, _array_summary(dtype, shape, key_impl), _summary(saved))
         return hooks.place(values, like)
 
-    def _mismatch(self, path: _tree.Path, wanted: str, found: str) -> ValueError:
+    def _mismatch(self, path: trees.Path, wanted: str, found: str) -> ValueError:
         return ValueError(
-            f"{_tree.describe('like', path)} is {wanted}, but {self._reader.name} holds {found} "
+            f"{trees.describe('like', path)} is {wanted}, but {self._reader.name} holds {found} "
             "there. A None in like takes that part as it was saved"
         )
 
@@ -123,8 +122,8 @@ def _is_template(like: Any) -> bool:
     return hasattr(like, "dtype") and isinstance(getattr(like, "shape", None), tuple)
 
 
-def _open_saved(saved: Tree) -> tuple[list[Any], list[Any], _tree.Rebuild] | None:
-    return None if isinstance(saved, STORED) else open_container(saved)
+def _open_saved(saved: Tree) -> trees.Opened | None:
+    return None if isinstance(saved, STORED) else trees.open_node(saved)
 
 
 def _arrays_in(saved: Tree) -> list[StoredArray]:

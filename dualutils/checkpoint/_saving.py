@@ -9,10 +9,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from dualutils import _checks, distributed
-from dualutils._files import StrPath, as_path, atomic_write
-from dualutils._protocol import Tree
-from dualutils.checkpoint import _container, _together
+from dualutils import distributed
+from dualutils._core import validation
+from dualutils._core.files import StrPath, as_path, atomic_write
+from dualutils._core.processes import failing_together
+from dualutils._core.types import Tree
+from dualutils.checkpoint import _container
 from dualutils.checkpoint._decoding import PROCESSES, TREE
 from dualutils.checkpoint._dtypes import ITEM_SIZES
 from dualutils.checkpoint._encoding import Encoder, Leaf
@@ -48,22 +50,25 @@ def save_to(
     find_destination: Callable[[], Destination], tree: Tree, collective: bool, per_process: Tree
 ) -> Path:
     """`find_destination` checks the caller's arguments, and so must fail on all ranks or none."""
-    together = _checks.flag("collective", collective) and distributed.world_size() > 1
-    with _together.Stage(together) as planning:
+    together = validation.flag("collective", collective) and distributed.world_size() > 1
+    with failing_together("save", together) as planning:
         destination = find_destination()
         plan = _Plan("tree", tree)
         if not together:
             plan.require_local("every process must call save with collective=True")
             if per_process is not None and distributed.world_size() > 1:
                 raise ValueError("per_process needs collective=True in a job of several processes")
-        planning.message = plan.fingerprint() + _pack(per_process)
-    fingerprints, packed = zip(*[(m[:8], m[8:]) for m in planning.messages], strict=True)
+        packed = _pack(per_process)
+        planning.note = plan.fingerprint(), len(packed)
+    fingerprints, sizes = zip(*planning.notes, strict=True)
     if len(set(fingerprints)) > 1:
         raise ValueError("tree must hold the same sharded arrays on every process")
-    if any(packed):
-        plan.add_processes([data or _pack_tree(None) for data in packed])
+    if any(sizes):
+        own = np.frombuffer(packed, np.uint8)
+        parts = np.split(distributed.gather(own) if together else own, np.cumsum(sizes)[:-1])
+        plan.add_processes([part.tobytes() or _pack_tree(None) for part in parts])
 
-    with _together.Stage(together):
+    with failing_together("save", together):
         pending = iter(plan.leaves)
         try:
             if not together or distributed.is_main():
@@ -100,9 +105,9 @@ class _Plan:
         for leaf in self._sharded():
             raise ValueError(f"{leaf.label} is spread over several processes; {advice}")
 
-    def fingerprint(self) -> bytes:
-        """Eight bytes that are equal on processes that will gather the same arrays."""
-        return xxhash.xxh3_64_digest(repr([leaf.tensor for leaf in self._sharded()]).encode())
+    def fingerprint(self) -> str:
+        """A digest that is equal on processes that will gather the same arrays."""
+        return xxhash.xxh3_64_hexdigest(repr([leaf.tensor for leaf in self._sharded()]).encode())
 
     def add_processes(self, packed: list[bytes]) -> None:
         names = [self._encoder.add_bytes(data, ("per_process", i)) for i, data in enumerate(packed)]

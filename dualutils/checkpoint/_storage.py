@@ -1,12 +1,12 @@
 """What checkpoints need from a backend, beyond the hooks that every topic shares."""
 
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils._dispatch import BACKENDS, backend_of, is_array, load_backend, load_hooks
-from dualutils._protocol import Array
+from dualutils._core.backends import BACKENDS, backend_of, is_array, load_hooks
+from dualutils._core.types import Array
 
 
 class Storage(Protocol):
@@ -27,7 +27,7 @@ class Storage(Protocol):
     def fetch(self, x: Array) -> NDArray[Any]:
         """All of `x` on the host. Unless it is local, every process must call this."""
 
-    def hold(self, values: NDArray[Any], key_impl: str | None) -> Array:
+    def wrap_on_host(self, values: NDArray[Any], key_impl: str | None) -> Array:
         """`values` as the backend's array on the host; left in NumPy if its dtype would change."""
 
     def place(self, values: NDArray[Any], like: Array) -> Array:
@@ -40,8 +40,15 @@ class Storage(Protocol):
         """The reverse of `spell_constant`, or None."""
 
 
+class Pickles(Protocol):
+    """The torch backend's `pickles` module."""
+
+    def read(self, file: BinaryIO) -> Any:
+        """What `torch.save` wrote, with tensors on the CPU. Runs no code from the file."""
+
+
 def storage(name: str) -> Storage:
-    hooks: Storage = load_hooks(load_backend(name), "storage")
+    hooks: Storage = load_hooks(name, "storage")
     return hooks
 
 

@@ -1,6 +1,6 @@
 """The `AverageMeter` of three of the projects, over `monitor.Meter`."""
 
-from dualutils._protocol import Array
+from dualutils._core.types import Array
 from dualutils.monitor import Meter
 
 

@@ -4,11 +4,11 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from dualutils import _checks
-from dualutils._protocol import Array
+from dualutils._core import validation
+from dualutils._core.types import Array
 from dualutils.monitor import Meter
+from dualutils.monitor._meter import join_by_name
 from dualutils.monitor._pace import Pace, clock, length, peak_mebibytes
-from dualutils.monitor._sync import join_by_name
 
 _Item = TypeVar("_Item")
 
@@ -24,7 +24,7 @@ class SmoothedValue(Meter):
     """
 
     def __init__(self, window_size: int = 20, fmt: str | None = None) -> None:
-        super().__init__(_checks.integer("window_size", window_size))
+        super().__init__(validation.integer("window_size", window_size))
         self.fmt = "{median:.4f} ({global_avg:.4f})" if fmt is None else fmt
 
     @property
@@ -66,7 +66,7 @@ class MetricLogger:
             self.meters[name].update(value)
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
-        _checks.require_type("meter", meter, SmoothedValue)
+        validation.require_type("meter", meter, SmoothedValue)
         self.meters[name] = meter
 
     def synchronize_between_processes(self) -> None:
@@ -77,7 +77,7 @@ class MetricLogger:
         self, iterable: Iterable[_Item], print_freq: int, header: str | None = None
     ) -> Iterator[_Item]:
         """Yield the items, printing a line at every `print_freq`th and the last, then the total."""
-        print_freq, header = _checks.integer("print_freq", print_freq), header or ""
+        print_freq, header = validation.integer("print_freq", print_freq), header or ""
         pace, printed = Pace(length(iterable), window=20), True
         for index, item in enumerate(iterable):
             pace.loaded()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from dualutils import _checks
+from dualutils._core import validation
 
 
 class SparseSGD(torch.optim.Optimizer):
@@ -34,9 +34,9 @@ class SparseSGD(torch.optim.Optimizer):
         skip_update_zero_grad: bool = False,
     ) -> None:
         defaults = {
-            "lr": _checks.number("lr", lr, 0),
-            "momentum": _checks.number("momentum", momentum, 0),
-            "dampening": _checks.number("dampening", dampening),
+            "lr": validation.number("lr", lr, 0),
+            "momentum": validation.number("momentum", momentum, 0),
+            "dampening": validation.number("dampening", dampening),
             "weight_decay": weight_decay,
             "nesterov": nesterov,
             "skip_update_zero_grad": skip_update_zero_grad,

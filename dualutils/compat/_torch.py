@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 import dualutils as du
-from dualutils._dispatch import load_backend
-from dualutils._files import as_path, atomic_write
+from dualutils._core.backends import load_backend
+from dualutils._core.files import as_path, atomic_write
 
 
 def import_torch() -> Any:

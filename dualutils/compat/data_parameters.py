@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import dualutils as du
-from dualutils._files import StrPath, as_path
-from dualutils._protocol import Array
+from dualutils._core.files import StrPath, as_path
+from dualutils._core.types import Array
 from dualutils.compat import _torch
 from dualutils.compat._meters import AverageMeter
 from dualutils.curriculum._formulas import penalty, total_temperature

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import dualutils as du
-from dualutils._protocol import Array
+from dualutils._core.types import Array
 from dualutils.monitor import Progress
 
 __all__ = ["ACC", "compute_metrics", "cont_grad", "dist_average", "gather_tensor"]

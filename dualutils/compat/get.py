@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import dualutils as du
-from dualutils import _checks, _tree
-from dualutils._dispatch import backend_of
-from dualutils._files import StrPath
-from dualutils._protocol import Array
+from dualutils._core import trees, validation
+from dualutils._core.backends import backend_of
+from dualutils._core.files import StrPath
+from dualutils._core.types import Array
 from dualutils.compat import _torch
 from dualutils.generative._statistics import require_same_protocol
 from dualutils.monitor._logger import attach_handlers
@@ -50,7 +50,7 @@ def update_ema(ema_model: Any, model: Any, decay: float = 0.9999) -> None:
     """Move the parameters of `ema_model` toward those of `model`, in place. Buffers stay."""
     torch, ema = _torch.import_torch(), du.ema.EMA(decay)
     averages, params = _torch.parameters(ema_model), _torch.parameters(model)
-    _tree.require_same_paths("model", _tree.flatten(params), "ema_model", _tree.flatten(averages))
+    trees.require_same_paths("model", trees.flatten(params), "ema_model", trees.flatten(averages))
     names = {id(average): name for name, average in averages.items()}.values()  # Tied ones once.
     averages, params = (
         {name: each[name].detach() for name in names} for each in (averages, params)
@@ -99,7 +99,7 @@ def num_to_groups(num: int, divisor: int) -> list[int]:
     >>> num_to_groups(10, 4)
     [4, 4, 2]
     """
-    full, rest = divmod(_checks.integer("num", num, 0), _checks.integer("divisor", divisor))
+    full, rest = divmod(validation.integer("num", num, 0), validation.integer("divisor", divisor))
     return [divisor] * full + [rest] * (rest > 0)
 
 
@@ -108,12 +108,12 @@ def sample_fid(
 ) -> Array:
     """This rank's share of `args.eval_samples`. Ranks differ even if they have one seed."""
     torch, processes = _torch.import_torch(), du.distributed.world_size()
-    share, left_over = divmod(_checks.integer("args.eval_samples", args.eval_samples), processes)
+    share, left_over = divmod(validation.integer("args.eval_samples", args.eval_samples), processes)
     if left_over:
         raise ValueError(
             f"args.eval_samples must divide among {processes} processes, got {args.eval_samples}"
         )
-    sizes = num_to_groups(share, _checks.integer("args.eval_batch_size", args.eval_batch_size))
+    sizes = num_to_groups(share, validation.integer("args.eval_batch_size", args.eval_batch_size))
     generator = None
     if rank != 0:
         generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())) + rank)

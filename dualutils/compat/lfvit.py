@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dualutils as du
-from dualutils import _checks
-from dualutils._dispatch import load_backend, load_hooks
-from dualutils._protocol import Array
+from dualutils._core import processes, validation
+from dualutils._core.types import Array
 from dualutils.compat import _torch
 from dualutils.compat._meters import RunningAverage
 from dualutils.compat._metric_logger import MetricLogger, SmoothedValue
-from dualutils.distributed import _group, _launch
+from dualutils.distributed import _launch
 
 __all__ = [
     "AverageMeter",
@@ -73,7 +72,7 @@ def setup_for_distributed(is_master: bool) -> None:
 
 def is_dist_avail_and_initialized() -> bool:
     """Whether there is a process group, even of one process."""
-    return _group.running() is not None
+    return processes.running() is not None
 
 
 def get_world_size() -> int:
@@ -104,7 +103,7 @@ def init_distributed_mode(args: Any) -> None:
         print("Not using distributed mode")
         args.distributed = False
         return
-    cuda, group = _torch.import_torch().cuda, load_hooks(load_backend("torch"), "group")
+    cuda, group = _torch.import_torch().cuda, processes.group_of("torch")
     if not group.is_running():
         url = launch.url if args.dist_url == "env://" else args.dist_url
         group.start(launch.rank, launch.size, launch.local_rank, url, _TIMEOUT_SECONDS)
@@ -142,8 +141,11 @@ def get_index(
 
 
 def _grid_and_ratio(image_size: int, coarse: int, fine: int) -> tuple[int, int]:
-    coarse, fine = _checks.integer("patch_size1", coarse), _checks.integer("patch_size2", fine)
-    if _checks.integer("image_size", image_size) % coarse or coarse % fine:
+    coarse, fine = (
+        validation.integer("patch_size1", coarse),
+        validation.integer("patch_size2", fine),
+    )
+    if validation.integer("image_size", image_size) % coarse or coarse % fine:
         raise ValueError(
             "image_size must be a multiple of patch_size1, and that of patch_size2, "
             f"got {image_size}, {coarse} and {fine}"
@@ -176,8 +178,8 @@ def block_information(
     `x` starts with one class token.
     """
     grid, ratio = _grid_and_ratio(image_size, patch_size1, patch_size2)
-    cells = _checks.integer("region_size", region_size) ** 2
+    cells = validation.integer("region_size", region_size) ** 2
     # Rounded up in floats, so that 0.28 of 25 is 8, as it was when existing models were trained.
-    count = math.ceil(_checks.number("alpha", alpha, 0, 1, above=True) * cells)
+    count = math.ceil(validation.number("alpha", alpha, 0, 1, above=True) * cells)
     kept, rest = du.tokens.select_region(batch_cls_attn, region_size, count / cells, grid=grid)
     return du.tokens.fine_indices(kept, grid, ratio), du.tokens.take(x, rest, prefix=1)

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import dualutils as du
-from dualutils._files import as_path
-from dualutils._protocol import Array
+from dualutils._core.files import as_path
+from dualutils._core.types import Array
 from dualutils.compat import _torch
 from dualutils.compat._meters import AverageMeter
+from dualutils.imbalance._window import WindowKind
 
 __all__ = [
     "AverageMeter",
@@ -145,7 +146,7 @@ def calibrate_mean_var_bayes(
     return du.imbalance.calibrate_mean_var_bayes(matrix, m1, v1, m2, v2, (clip_min, clip_max))
 
 
-def get_lds_kernel_window(kernel: str, ks: int, sigma: float, bins: int) -> list[float]:
+def get_lds_kernel_window(kernel: WindowKind, ks: int, sigma: float, bins: int) -> list[float]:
     """`imbalance.kernel_window`, as a list.
 
     >>> get_lds_kernel_window("triang", 3, 2.0, 1)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from dualutils import _math, _replicas
-from dualutils._dispatch import formula
-from dualutils._protocol import Array, Backend, Replicas
+from dualutils._core import collectives, numerics
+from dualutils._core.dispatch import formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, Replicas
 
 if TYPE_CHECKING:
     from dualutils.curriculum._parameters import DataParameters
@@ -51,7 +52,7 @@ def penalty(log: Array, decay: float) -> Array:
 def _look_up(backend: Backend, table: Array, ids: Array) -> _Rows | None:
     if table is None:
         return None
-    ids, valid = _math.guard_ids(backend, ids, table.shape[0])
+    ids, valid = numerics.safe_ids_if_needed(backend, ids, table.shape[0])
     if table.shape[0] == 0:  # An empty dataset still has padded batches.
         table = backend.xp.zeros(1, dtype=table.dtype, device=backend.device(table))
     log = backend.widen(backend.take_rows(backend.stop_gradient(table), ids))
@@ -60,7 +61,11 @@ def _look_up(backend: Backend, table: Array, ids: Array) -> _Rows | None:
 
 def _combine(kinds: list[_Rows]) -> tuple[Array, Array]:
     """Each sample's temperature, and whether its ids were in range."""
-    valid = kinds[0].valid if len(kinds) == 1 else _math.both(kinds[0].valid, kinds[1].valid)
+    valid = (
+        kinds[0].valid
+        if len(kinds) == 1
+        else numerics.combine_masks(kinds[0].valid, kinds[1].valid)
+    )
     return total_temperature([rows.temperature for rows in kinds]), valid
 
 
@@ -75,7 +80,7 @@ def temperature(backend: Backend, state: CurriculumState, labels: Array, indices
     if not kinds:
         return xp.ones_like(labels, dtype=xp.float32)
     sigma, valid = _combine(kinds)
-    return xp.reshape(_math.keep(backend, valid, sigma, math.nan), labels.shape)
+    return xp.reshape(numerics.where_valid(backend, valid, sigma, math.nan), labels.shape)
 
 
 @formula()
@@ -99,13 +104,16 @@ def step(
     by_class = _look_up(backend, state.log_class, labels)
     by_instance = _look_up(backend, state.log_instance, indices)
     kinds = [rows for rows in (by_class, by_instance) if rows is not None]
-    labels, valid = _math.guard_ids(backend, labels, logits.shape[-1])
+    labels, valid = numerics.safe_ids_if_needed(backend, labels, logits.shape[-1])
     if kinds:
         sigma, in_range = _combine(kinds)
-        logits, valid = logits * xp.reciprocal(sigma)[:, None], _math.both(valid, in_range)
+        logits, valid = (
+            logits * xp.reciprocal(sigma)[:, None],
+            numerics.combine_masks(valid, in_range),
+        )
 
     log_p = backend.log_softmax(logits)
-    losses = -_math.pick(backend, log_p, labels)
+    losses = -numerics.pick(backend, log_p, labels)
     penalties = [
         penalty(rows.log, decay)
         for rows, decay in (
@@ -122,7 +130,9 @@ def step(
     slope = (backend.entropy(log_p) - backend.stop_gradient(losses)) / (size * sigma)
     # Times sigma, which bounds each kind's factor: an infinite one has slope 0 but gradient NaN.
     finite = xp.isfinite(slope * sigma)
-    moves = _math.unless_all(backend, _math.both(_math.both(valid, mask), finite))
+    moves = numerics.drop_if_all_true(
+        backend, numerics.combine_masks(numerics.combine_masks(valid, mask), finite)
+    )
 
     def descend(log: Array, velocity: Array, rows: _Rows | None, lr: float, decay: float) -> Array:
         if rows is None:
@@ -131,8 +141,8 @@ def step(
         if decay:
             gradient = gradient + decay * rows.log
         # A negative id marks a row that changes nothing, so one array carries both facts.
-        ids = _math.keep(backend, moves, rows.ids, -1)
-        ids, gradient = _replicas.join(backend, [ids, gradient], replicas)
+        ids = numerics.where_valid(backend, moves, rows.ids, -1)
+        ids, gradient = collectives.join(backend, [ids, gradient], replicas)
         if not donate:
             log, velocity = backend.copy(log), backend.copy(velocity)
         return _sparse_sgd(backend, settings, log, velocity, ids, gradient, lr)
@@ -177,13 +187,13 @@ def _reduce(
     xp = backend.xp
     size = max(losses.shape[0], 1) if batch_size is None else batch_size
     if batch_size is None and (mask is not None or replicas is not None):
-        local = _math.count(backend, _math.counted(backend, losses, mask))
-        (size,) = _replicas.total(backend, [local], replicas)
+        local = numerics.count(backend, numerics.mask_or_ones(backend, losses, mask))
+        (size,) = collectives.total(backend, [local], replicas)
     if not isinstance(size, int):
         size = xp.astype(xp.where(size > 0, size, 1), losses.dtype)
-    terms = _math.keep(backend, valid, sum(penalties, losses / size), math.nan)
-    terms = _math.keep(backend, mask, terms, 0.0)
-    return _replicas.total(backend, [xp.sum(terms)], replicas)[0], size
+    terms = numerics.where_valid(backend, valid, sum(penalties, losses / size), math.nan)
+    terms = numerics.where_valid(backend, mask, terms, 0.0)
+    return collectives.total(backend, [xp.sum(terms)], replicas)[0], size
 
 
 def _sparse_sgd(
@@ -198,21 +208,21 @@ def _sparse_sgd(
     """Momentum SGD on the entries in `ids`, once each, writing into `log` and `velocity`."""
     if ids.shape[0] == 0 or log.shape[0] == 0:
         return log, velocity
-    moves, any_moves = _math.unless_all(backend, ids >= 0), None
+    moves, any_moves = numerics.drop_if_all_true(backend, ids >= 0), None
     if moves is not None:
         # Shapes are static, so idle rows join some moving row with no gradient. If none moves,
         # they all write entry 0 back as it was.
         highest = backend.xp.max(ids)
         any_moves = highest >= 0
-        ids = _math.keep(backend, moves, ids, highest * any_moves)
-        gradient = _math.keep(backend, moves, gradient, 0.0)
+        ids = numerics.where_valid(backend, moves, ids, highest * any_moves)
+        gradient = numerics.where_valid(backend, moves, gradient, 0.0)
 
     old = backend.take_rows(velocity, ids)
-    slowed = _math.keep(backend, any_moves, settings.momentum * old, old)
+    slowed = numerics.where_valid(backend, any_moves, settings.momentum * old, old)
     velocity = backend.add_rows(backend.put_rows(velocity, ids, slowed), ids, gradient)
 
     old = backend.take_rows(log, ids)
     new = old - lr * backend.take_rows(velocity, ids)
     if settings.bounds is not None:
         new = new.clip(math.log(settings.bounds[0]), math.log(settings.bounds[1]))
-    return backend.put_rows(log, ids, _math.keep(backend, any_moves, new, old)), velocity
+    return backend.put_rows(log, ids, numerics.where_valid(backend, any_moves, new, old)), velocity

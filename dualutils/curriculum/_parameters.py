@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
-from dualutils import _checks, _replicas, _state
-from dualutils._dispatch import backend_for, dispatch
-from dualutils._protocol import Across, Array, Backend
+from dualutils._core import collectives, states, validation
+from dualutils._core.backends import backend_for
+from dualutils._core.dispatch import dispatch
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Across, Array, ArrayT, HostData
 from dualutils.curriculum import _formulas
 from dualutils.curriculum._formulas import Batch, CurriculumState
 
@@ -39,17 +42,19 @@ class DataParameters:
     bounds: tuple[float, float] | None = (0.05, 20.0)
 
     def __post_init__(self) -> None:
-        checked: dict[str, object] = {"momentum": _checks.number("momentum", self.momentum, 0, 1)}
+        checked: dict[str, object] = {
+            "momentum": validation.number("momentum", self.momentum, 0, 1)
+        }
         for name in ("num_classes", "num_instances"):
             if getattr(self, name) is not None:
-                checked[name] = _checks.integer(name, getattr(self, name), minimum=0)
+                checked[name] = validation.integer(name, getattr(self, name), minimum=0)
         for name in ("class_lr", "instance_lr", "class_decay", "instance_decay"):
-            checked[name] = _checks.number(name, getattr(self, name), 0)
+            checked[name] = validation.number(name, getattr(self, name), 0)
         for name in ("class_init", "instance_init"):
-            checked[name] = _checks.number(name, getattr(self, name), 0, above=True)
+            checked[name] = validation.number(name, getattr(self, name), 0, above=True)
         if self.bounds is not None:
-            checked["bounds"] = _checks.positive_interval("bounds", self.bounds)
-        _checks.settle(self, **checked)
+            checked["bounds"] = validation.positive_interval("bounds", self.bounds)
+        validation.set_fields(self, **checked)
 
     def init(self, like: Array = None) -> CurriculumState:
         """Float32 tables on `like`'s device, or on the default backend."""
@@ -65,12 +70,12 @@ class DataParameters:
             table(self.num_classes),
             table(self.num_instances),
         )
-        return _state.place(state, like, backend_for(like))
+        return states.place(state, like, backend_for(like))
 
     def step(
         self,
         state: CurriculumState,
-        logits: Array,
+        logits: ArrayT | HostData,
         labels: Array,
         indices: Array = None,
         *,
@@ -78,7 +83,7 @@ class DataParameters:
         batch_size: int | Array = None,
         donate: bool = False,
         across: Across = None,
-    ) -> tuple[Array, CurriculumState]:
+    ) -> tuple[ArrayT, CurriculumState]:
         """Return the loss, differentiable in `(..., C)` logits, and the updated state.
 
         `indices` are the samples' positions in the dataset. Only the batch's entries move.
@@ -90,12 +95,14 @@ class DataParameters:
         backend, state, batch = _read(self, state, logits, labels, indices, mask)
         if batch_size is not None:
             batch_size = _read_batch_size(batch.logits, batch_size)
-        replicas = _replicas.find(backend, across, *batch)
+        replicas = collectives.find(backend, across, *batch)
         return _formulas.step(
             backend, state, batch, batch_size, settings=self, donate=donate, replicas=replicas
         )
 
-    def temperature(self, state: CurriculumState, labels: Array, indices: Array = None) -> Array:
+    def temperature(
+        self, state: CurriculumState, labels: ArrayT | HostData, indices: Array = None
+    ) -> ArrayT:
         """The temperature that `step` would use for each sample.
 
         >>> curriculum = DataParameters(num_classes=2, num_instances=5, instance_init=0.5)
@@ -104,20 +111,20 @@ class DataParameters:
         """
         _require_own(self, state)
         backend, (ids, positions, state) = dispatch(labels=labels, indices=indices, state=state)
-        _checks.require_kind(backend, "labels", ids, "int")
+        validation.require_kind(backend, "labels", ids, "int")
         shape = tuple(ids.shape[:-1] if ids.ndim > 1 and ids.shape[-1] == 1 else ids.shape)
-        ids = _checks.sample_ids(backend, "labels", ids, shape)
+        ids = validation.sample_ids(backend, "labels", ids, shape)
         if self.num_classes is not None:
-            _checks.require_in_range(backend, "labels", labels, self.num_classes)
+            validation.require_in_range(backend, "labels", labels, self.num_classes)
         positions = _read_indices(backend, self, positions, shape, indices, None)
-        return _formulas.temperature(backend, state, ids, positions)
+        return cast(ArrayT, _formulas.temperature(backend, state, ids, positions))
 
     def hardest(self, state: CurriculumState, n: int) -> Array:
         """The indices of the n hottest samples, hottest first: the likeliest wrong labels."""
         _require_own(self, state)
         if self.num_instances is None:
             raise ValueError("hardest needs instance temperatures, but num_instances is None")
-        if _checks.integer("n", n, minimum=0) > self.num_instances:
+        if validation.integer("n", n, minimum=0) > self.num_instances:
             raise ValueError(f"n must be at most num_instances={self.num_instances}, got {n}")
         backend, (table,) = dispatch(state=state.log_instance)
         return _formulas.hottest(backend, table, n=int(n))
@@ -133,9 +140,9 @@ _PLAIN = DataParameters()
 
 
 def _require_own(settings: DataParameters, state: CurriculumState) -> None:
-    _checks.require_state("state", state, CurriculumState)
+    validation.require_state("state", state, CurriculumState)
     for table, size in zip(state, (settings.num_classes, settings.num_instances) * 2, strict=True):
-        _state.require_shape("state", table, None if size is None else (size,), settings)
+        states.require_shape("state", table, None if size is None else (size,), settings)
 
 
 def _read(
@@ -150,15 +157,15 @@ def _read(
     backend, (logits, ids, positions, counted, state) = dispatch(
         logits=logits, labels=labels, indices=indices, mask=mask, state=state
     )
-    shape = _checks.sample_shape(backend, logits)
+    shape = validation.sample_shape(backend, logits)
     if settings.num_classes not in (None, logits.shape[-1]):
         raise ValueError(
             f"logits must have num_classes={settings.num_classes} columns, "
             f"got shape {tuple(logits.shape)}"
         )
-    ids = _checks.sample_ids(backend, "labels", ids, shape)
-    counted = _checks.sample_mask(backend, counted, shape)
-    _checks.require_in_range(backend, "labels", labels, logits.shape[-1], mask)
+    ids = validation.sample_ids(backend, "labels", ids, shape)
+    counted = validation.sample_mask(backend, counted, shape)
+    validation.require_in_range(backend, "labels", labels, logits.shape[-1], mask)
     positions = _read_indices(backend, settings, positions, shape, indices, mask)
     return backend, state, Batch(logits, ids, positions, counted)
 
@@ -175,16 +182,16 @@ def _read_indices(
         return None
     if positions is None:
         raise ValueError("indices must give each sample's position in the dataset, got None")
-    positions = _checks.sample_ids(backend, "indices", positions, shape)
-    _checks.require_in_range(backend, "indices", given, settings.num_instances, mask)
+    positions = validation.sample_ids(backend, "indices", positions, shape)
+    validation.require_in_range(backend, "indices", given, settings.num_instances, mask)
     return positions
 
 
 def _read_batch_size(logits: Array, batch_size: int | Array) -> Array:
     if isinstance(batch_size, (int, float, np.generic)):
-        _checks.integer("batch_size", batch_size)
+        validation.integer("batch_size", batch_size)
     backend, (_, size) = dispatch(logits=logits, batch_size=batch_size)
-    _checks.require_kind(backend, "batch_size", size, "int")
+    validation.require_kind(backend, "batch_size", size, "int")
     if size.ndim != 0:
         raise ValueError(f"batch_size must be a scalar, got shape {tuple(size.shape)}")
     return size

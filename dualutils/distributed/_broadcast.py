@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks, _tree
-from dualutils._dispatch import framework_of, is_array
-from dualutils._protocol import Tree
-from dualutils.distributed import _leaves, _wire
-from dualutils.distributed._group import rank, running, world_size
+from dualutils._core import processes, transfers, trees, validation
+from dualutils._core.backends import framework_of, is_array
+from dualutils._core.types import Tree
+from dualutils.distributed import _wire
+from dualutils.distributed._group import rank, world_size
 
 
 @dataclass(frozen=True)
 class _Slot:
     """Stands for an array in the pickled tree. Its bytes travel beside that."""
 
-    path: _tree.Path
+    path: trees.Path
     part: int
     framework: str | None
     dtype: np.dtype[Any]
@@ -34,7 +34,7 @@ class _Slot:
 class _Spanning:
     """Stands for an array that every process already shares."""
 
-    path: _tree.Path
+    path: trees.Path
 
 
 class _Pickler(pickle.Pickler):
@@ -64,33 +64,34 @@ def broadcast(tree: Tree, root: int = 0) -> Tree:
     >>> broadcast({"run": "baseline", "seed": 7})
     {'run': 'baseline', 'seed': 7}
     """
-    group = running()
+    group = processes.running()
     parts: list[NDArray[Any]] = []
-    with _wire.failing_together():
-        if _checks.integer("root", root, minimum=0) >= world_size():
+    with processes.failing_together("broadcast") as meeting:
+        if validation.integer("root", root, minimum=0) >= world_size():
             raise ValueError(f"root must be below the world size, {world_size()}, got {root}")
         if group is None or group.size() == 1:
             return tree
         if rank() == root:
             parts = _split(tree)
-    sizes = _wire.agree("broadcast", {"root": str(root)}, [x.nbytes for x in parts])[root]
+        meeting.layout, meeting.note = {"root": str(root)}, [x.nbytes for x in parts]
+    sizes = meeting.notes[root]
     assert group is not None
     received = group.broadcast_bytes(_wire.pack(parts, _wire.buffer_size(sizes)), int(root))
-    return tree if rank() == root else _rebuild(received, sizes, _tree.flatten(tree))
+    return tree if rank() == root else _rebuild(received, sizes, trees.flatten(tree))
 
 
 def _split(tree: Tree) -> list[NDArray[Any]]:
     """The tree's arrays, then the bytes of all else."""
     parts: list[NDArray[Any]] = []
     slots: dict[int, _Slot | _Spanning] = {}
-    leaves = _tree.flatten(tree)
+    leaves = trees.flatten(tree)
     for path, leaf in leaves.items():
         if not is_array(leaf) or isinstance(leaf, np.generic) or id(leaf) in slots:
             continue
-        if _leaves.hooks_of(leaf).is_global(leaf):
+        if transfers.transfer_of(leaf).is_global(leaf):
             slots[id(leaf)] = _Spanning(path)
             continue
-        values, tag = _leaves.hooks_of(leaf).export(leaf)
+        values, tag = transfers.transfer_of(leaf).export(leaf)
         if not values.dtype.hasobject:
             framework = framework_of(leaf)
             slots[id(leaf)] = _Slot(path, len(parts), framework, values.dtype, values.shape, tag)
@@ -102,7 +103,7 @@ def _split(tree: Tree) -> list[NDArray[Any]]:
     return [*parts, np.frombuffer(skeleton.getvalue(), np.uint8)]
 
 
-def _rebuild(received: _wire.Bytes, sizes: list[int], own: dict[_tree.Path, Any]) -> Tree:
+def _rebuild(received: _wire.Bytes, sizes: list[int], own: dict[trees.Path, Any]) -> Tree:
     starts = _wire.offsets(sizes)
 
     @functools.cache  # An array that the tree holds twice is still one array.
@@ -110,12 +111,12 @@ def _rebuild(received: _wire.Bytes, sizes: list[int], own: dict[_tree.Path, Any]
         like = own.get(slot.path)
         if isinstance(slot, _Spanning):
             if like is None:
-                name = _tree.describe("tree", slot.path)
+                name = trees.describe("tree", slot.path)
                 raise ValueError(f"{name} spans the processes, so every rank must pass it")
             return like
         values = np.frombuffer(received, slot.dtype, math.prod(slot.shape), starts[slot.part])
         like = like if framework_of(like) == slot.framework else None
-        hooks = _leaves.hooks(slot.framework)
+        hooks = transfers.transfer_for(slot.framework)
         return hooks.restore(values.reshape(slot.shape).copy(), slot.tag, like)
 
     return _Unpickler(io.BytesIO(received[starts[-2] :][: sizes[-1]].tobytes()), put_back).load()

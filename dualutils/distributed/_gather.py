@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks, _tree
-from dualutils._arrays import to_numpy
-from dualutils._dispatch import is_array, load_backend
-from dualutils._protocol import Array, Tree
-from dualutils.distributed import _leaves, _wire
+from dualutils._core import processes, transfers, trees, validation
+from dualutils._core.arrays import to_numpy
+from dualutils._core.backends import is_array, load_backend
+from dualutils._core.types import Array, Tree
+from dualutils.distributed import _wire
 from dualutils.distributed._group import rank, world_size
 
 _SELECTORS = ("indices", "mask")
@@ -25,7 +25,10 @@ def eval_batches(n: int, batch_size: int) -> list[tuple[NDArray[np.int64], NDArr
     >>> [(indices.tolist(), mask.tolist()) for indices, mask in eval_batches(3, 2)]
     [([0, 1], [True, True]), ([2, 0], [True, False])]
     """
-    n, batch_size = _checks.integer("n", n, minimum=0), _checks.integer("batch_size", batch_size)
+    n, batch_size = (
+        validation.integer("n", n, minimum=0),
+        validation.integer("batch_size", batch_size),
+    )
     starts = np.arange(0, n, world_size() * batch_size, dtype=np.int64) + rank() * batch_size
     positions = starts[:, None] + np.arange(batch_size)
     return list(zip(positions % max(n, 1), positions < n, strict=True))
@@ -41,9 +44,9 @@ def gather(tree: Tree, *, indices: Array = None, mask: Array = None) -> Tree:
     >>> gather(np.array([30, 10, 30, -1]), indices=[3, 1, 3, 0], mask=[True, True, True, False])
     array([10, 30])
     """
-    with _wire.failing_together():
-        paths = _tree.flatten(tree)
-        leaves = {_tree.describe("tree", path): x for path, x in paths.items()}
+    with processes.failing_together("gather") as meeting:
+        paths = trees.flatten(tree)
+        leaves = {trees.describe("tree", path): x for path, x in paths.items()}
         names = list(leaves)
         for name, x in zip(_SELECTORS, (indices, mask), strict=True):
             if x is not None:
@@ -53,22 +56,21 @@ def gather(tree: Tree, *, indices: Array = None, mask: Array = None) -> Tree:
             name: _export(name, x) for name, x in sorted(leaves.items()) if name not in spanning
         }
         _check_selectors(local)
+        for name, (x, tag) in local.items():
+            meeting.layout[name] = _wire.describe(x.dtype, tag, ["rows", *x.shape[1:]])
+        for name in spanning:
+            meeting.layout[name] = f"a global array of shape {tuple(leaves[name].shape)}"
+        meeting.note = [len(x) for x, _ in local.values()]
 
-    layout = {
-        name: _wire.describe(x.dtype, tag, ["rows", *x.shape[1:]])
-        for name, (x, tag) in local.items()
-    }
-    layout |= {name: f"a global array of shape {tuple(leaves[name].shape)}" for name in spanning}
-    counts = _wire.agree("gather", layout, [len(x) for x, _ in local.values()])
-    joined = _join([x for x, _ in local.values()], counts)
+    joined = _join([x for x, _ in local.values()], meeting.notes)
     whole = {name: (x, tag) for (name, (_, tag)), x in zip(local.items(), joined, strict=True)}
     if spanning:
         whole |= _assemble(spanning, leaves)
         _check_selectors(whole)
 
     keep = _select(*[whole[name][0] if name in whole else None for name in _SELECTORS])
-    results = [_leaves.restore(whole[n][0][keep], whole[n][1], leaves[n]) for n in names]
-    return _tree.refill(tree, results)
+    results = [transfers.restore(whole[n][0][keep], whole[n][1], leaves[n]) for n in names]
+    return trees.refill(tree, results)
 
 
 def _find_spanning(leaves: dict[str, Any]) -> list[str]:
@@ -78,7 +80,7 @@ def _find_spanning(leaves: dict[str, Any]) -> list[str]:
                 f"{name} must be an array, got {type(x).__name__}. Lists are containers here, "
                 "so pass a list of numbers through numpy.asarray"
             )
-    spanning = sorted(name for name, x in leaves.items() if _leaves.hooks_of(x).is_global(x))
+    spanning = sorted(name for name, x in leaves.items() if transfers.transfer_of(x).is_global(x))
     if 0 < len(spanning) < len(leaves) and any(name in leaves for name in _SELECTORS):
         local = next(name for name in leaves if name not in spanning)
         raise ValueError(
@@ -89,22 +91,22 @@ def _find_spanning(leaves: dict[str, Any]) -> list[str]:
 
 
 def _export(name: str, x: Array) -> tuple[NDArray[Any], str | None]:
-    values, tag = _leaves.hooks_of(x).export(x)
+    values, tag = transfers.transfer_of(x).export(x)
     if values.dtype.hasobject:
         raise TypeError(f"{name} must have a dtype of fixed size, got {values.dtype}")
     values = values[None] if x.ndim == 0 else values
     if name in _SELECTORS:
         # One dtype and shape, however each rank spelled them.
         kind, dtype = ("bool", np.bool_) if name == "mask" else ("int", np.int64)
-        _checks.require_kind(load_backend("numpy"), name, values, kind)  # type: ignore[arg-type]
-        values = _checks.per_sample(name, values, values.shape[:1]).astype(dtype)
+        validation.require_kind(load_backend("numpy"), name, values, kind)  # type: ignore[arg-type]
+        values = validation.per_sample(name, values, values.shape[:1]).astype(dtype)
     return values, tag
 
 
 def _assemble(names: list[str], leaves: dict[str, Any]) -> dict[str, tuple[Any, str | None]]:
     whole: dict[str, tuple[Any, str | None]] = {}
-    for hooks in dict.fromkeys(_leaves.hooks_of(leaves[name]) for name in names):
-        own = [name for name in names if _leaves.hooks_of(leaves[name]) is hooks]
+    for hooks in dict.fromkeys(transfers.transfer_of(leaves[name]) for name in names):
+        own = [name for name in names if transfers.transfer_of(leaves[name]) is hooks]
         arrays = hooks.assemble([leaves[name] for name in own])
         whole |= {name: _export(name, x) for name, x in zip(own, arrays, strict=True)}
     return whole

@@ -1,11 +1,16 @@
 """Differentiable collectives for use inside a training step."""
 
-from dualutils import _checks, _replicas, _tree
-from dualutils._dispatch import dispatch
-from dualutils._protocol import Across, Array, Backend, Replicas, Tree
+from typing import Literal
+
+from dualutils._core import collectives, trees, validation
+from dualutils._core.dispatch import dispatch
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Across, Array, Replicas, Tree
 
 
-def all_reduce(tree: Tree, op: str = "sum", *, across: Across) -> Tree:
+def all_reduce(
+    tree: Tree, op: Literal["sum", "mean", "min", "max"] = "sum", *, across: Across
+) -> Tree:
     """The elementwise "sum", "mean", "min" or "max" of each array over the replicas.
 
     Sums and means of half precision are float32. If every replica's loss uses the result,
@@ -15,7 +20,7 @@ def all_reduce(tree: Tree, op: str = "sum", *, across: Across) -> Tree:
     >>> all_reduce({"loss": np.float32(2.0)}, "mean", across="data")["loss"].item()
     2.0
     """
-    _checks.choice("op", op, ("sum", "mean", "min", "max"))
+    validation.choice("op", op, ("sum", "mean", "min", "max"))
     backend, arrays, replicas, rebuild = _read(tree, across)
     xp = backend.xp
     if op in ("min", "max"):
@@ -29,7 +34,7 @@ def all_reduce(tree: Tree, op: str = "sum", *, across: Across) -> Tree:
         backend.as_index(x) if is_exact else backend.widen(x)
         for x, is_exact in zip(arrays, exact, strict=True)
     ]
-    arrays = _replicas.total(backend, arrays, replicas)
+    arrays = collectives.total(backend, arrays, replicas)
     if op == "mean" and replicas is not None:
         arrays = [x / backend.count_replicas(replicas) for x in arrays]
     return rebuild(arrays)
@@ -42,17 +47,17 @@ def all_gather(tree: Tree, *, across: Across) -> Tree:
     """
     backend, arrays, replicas, rebuild = _read(tree, across)
     rows = [x[None] if x.ndim == 0 else x for x in arrays]
-    return rebuild(_replicas.join(backend, rows, replicas))
+    return rebuild(collectives.join(backend, rows, replicas))
 
 
-def _read(tree: Tree, across: Across) -> tuple[Backend, list[Array], Replicas, _tree.Rebuild]:
-    leaves = {_tree.describe("tree", path): x for path, x in _tree.flatten(tree).items()}
+def _read(tree: Tree, across: Across) -> tuple[Backend, list[Array], Replicas, trees.Rebuild]:
+    leaves = {trees.describe("tree", path): x for path, x in trees.flatten(tree).items()}
     # By name, since the ranks may have filled a dict in different orders.
     names = sorted(leaves)
     backend, arrays = dispatch(**{name: leaves[name] for name in names})
 
     def rebuild(results: list[Array]) -> Tree:
         by_name = dict(zip(names, results, strict=True))
-        return _tree.refill(tree, [by_name[name] for name in leaves])
+        return trees.refill(tree, [by_name[name] for name in leaves])
 
-    return backend, arrays, _replicas.find(backend, across, *arrays) if arrays else None, rebuild
+    return backend, arrays, collectives.find(backend, across, *arrays) if arrays else None, rebuild

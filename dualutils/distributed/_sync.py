@@ -1,22 +1,23 @@
 """Merging every process's own metric states."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _tree
-from dualutils._dispatch import is_array, load_backend, use_backend
-from dualutils._protocol import Tree
-from dualutils.distributed import _leaves, _wire
+from dualutils._core import processes, transfers, trees
+from dualutils._core.backends import is_array, load_backend, use_backend
+from dualutils._core.types import Tree
+from dualutils.distributed import _wire
 
 
 class _Bundle(NamedTuple):
     """States of one metric and one kind, which travel, and if possible merge, as one."""
 
     metric: Any
-    paths: list[_tree.Path]
+    paths: list[trees.Path]
     states: list[Any]
 
 
@@ -32,18 +33,17 @@ def sync(metric: Any, state: Tree) -> Tree:
     >>> Mean().compute(sync(metrics, states)["loss"])
     2.0
     """
-    with _wire.failing_together():
-        pairs: dict[_tree.Path, tuple[Any, Any]] = {}
+    with processes.failing_together("sync") as meeting:
+        pairs: dict[trees.Path, tuple[Any, Any]] = {}
         _pair_up(metric, state, (), pairs)
         bundles = _bundle(pairs)
         exports = [_export(bundle) for bundle in bundles]
-    layout = {}
-    for bundle, fields in zip(bundles, exports, strict=True):
-        name = _tree.describe("state", bundle.paths[0])
-        layout[name] = f"{type(bundle.metric).__name__} at {bundle.paths}"
-        for path, x in fields.items():
-            layout[_tree.describe(name, path)] = _wire.describe(x.dtype, None, x.shape[:-1])
-    _wire.agree("sync", layout)
+        for bundle, fields in zip(bundles, exports, strict=True):
+            name = trees.describe("state", bundle.paths[0])
+            meeting.layout[name] = f"{type(bundle.metric).__name__} at {bundle.paths}"
+            for path, x in fields.items():
+                shape = _wire.describe(x.dtype, None, x.shape[:-1])
+                meeting.layout[trees.describe(name, path)] = shape
 
     arrays = [x for fields in exports for x in fields.values()]
     sizes = [x.nbytes for x in arrays]
@@ -52,7 +52,7 @@ def sync(metric: Any, state: Tree) -> Tree:
         received[:, start : start + x.nbytes].view(x.dtype).reshape(len(received), *x.shape)
         for start, x in zip(_wire.offsets(sizes), arrays, strict=False)
     )
-    merged: dict[_tree.Path, Any] = {}
+    merged: dict[trees.Path, Any] = {}
     for bundle, fields in zip(bundles, exports, strict=True):
         if fields:
             results = _merge(bundle, {path: next(stacks) for path in fields})
@@ -61,18 +61,18 @@ def sync(metric: Any, state: Tree) -> Tree:
 
 
 def _pair_up(
-    metric: Any, state: Tree, path: _tree.Path, pairs: dict[_tree.Path, tuple[Any, Any]]
+    metric: Any, state: Tree, path: trees.Path, pairs: dict[trees.Path, tuple[Any, Any]]
 ) -> None:
     if hasattr(metric, "merge"):
         pairs[path] = metric, state
         return
-    metrics, states = _tree.open_node(metric), _tree.open_node(state)
-    if metrics is None or metric is None:
-        name = _tree.describe("metric", path)
+    metrics, states = trees.open_node(metric), trees.open_node(state)
+    if metrics is None:
+        name = trees.describe("metric", path)
         raise TypeError(f"{name} must have a merge method, got {type(metric).__name__}")
     if states is None or set(metrics[0]) != set(states[0]):
         raise ValueError(
-            f"{_tree.describe('state', path)} must have the keys of its metrics, {metrics[0]}, "
+            f"{trees.describe('state', path)} must have the keys of its metrics, {metrics[0]}, "
             f"got {type(state).__name__ if states is None else states[0]}"
         )
     by_key = dict(zip(states[0], states[1], strict=True))
@@ -80,43 +80,45 @@ def _pair_up(
         _pair_up(child, by_key[key], (*path, key), pairs)
 
 
-def _replace(state: Tree, path: _tree.Path, pairs: dict[Any, Any], merged: dict[Any, Any]) -> Tree:
-    opened = None if path in pairs else _tree.open_node(state)
+def _replace(state: Tree, path: trees.Path, pairs: dict[Any, Any], merged: dict[Any, Any]) -> Tree:
+    opened = None if path in pairs else trees.open_node(state)
     if opened is None:
         return merged.get(path, state)
     children = zip(opened[0], opened[1], strict=True)
     return opened[2]([_replace(child, (*path, key), pairs, merged) for key, child in children])
 
 
-def _stacks(metric: Any) -> bool:
-    # Only the library's own classes: a subclass may have changed `merge`.
-    return type(metric).__module__.startswith("dualutils.") and hasattr(metric, "_merge_stacked")
+def _can_merge_stacked(metric: Any) -> bool:
+    """Whether `_merge_stacked` stands beside `merge`: a subclass may have replaced only that."""
+    owners = [metric, *type(metric).__mro__]
+    owner = next((each for each in owners if "merge" in getattr(each, "__dict__", ())), None)
+    return isinstance(metric, Hashable) and "_merge_stacked" in getattr(owner, "__dict__", ())
 
 
-def _bundle(pairs: dict[_tree.Path, tuple[Any, Any]]) -> list[_Bundle]:
+def _bundle(pairs: dict[trees.Path, tuple[Any, Any]]) -> list[_Bundle]:
     bundles: dict[Any, _Bundle] = {}
     for path in sorted(pairs, key=repr):
         metric, state = pairs[path]
-        key = (metric, type(state)) if _stacks(metric) else path
+        key = (metric, type(state)) if _can_merge_stacked(metric) else path
         bundle = bundles.get(key) or bundles.setdefault(key, _Bundle(metric, [], []))
         bundle.paths.append(path)
         bundle.states.append(state)
     return list(bundles.values())
 
 
-def _columns(bundle: _Bundle) -> dict[_tree.Path, Any]:
+def _columns(bundle: _Bundle) -> dict[trees.Path, Any]:
     """Each field's value in every state of the bundle."""
-    first = _tree.flatten(bundle.states[0])
+    first = trees.flatten(bundle.states[0])
     if len(bundle.states) == 1:
         return {path: [leaf] for path, leaf in first.items()}
     return dict(zip(first, zip(*bundle.states, strict=True), strict=True))
 
 
-def _export(bundle: _Bundle) -> dict[_tree.Path, NDArray[Any]]:
+def _export(bundle: _Bundle) -> dict[trees.Path, NDArray[Any]]:
     """Each field on the host, with the states on a last axis. Empty if they are global."""
-    name = _tree.describe("state", bundle.paths[0])
+    name = trees.describe("state", bundle.paths[0])
     columns = _columns(bundle)
-    hooks = {path: list(map(_leaves.hooks_of, column)) for path, column in columns.items()}
+    hooks = {path: list(map(transfers.transfer_of, column)) for path, column in columns.items()}
     spanning = {h.is_global(x) for p in columns for h, x in zip(hooks[p], columns[p], strict=True)}
     if spanning == {True}:
         return {}
@@ -129,18 +131,18 @@ def _export(bundle: _Bundle) -> dict[_tree.Path, NDArray[Any]]:
     for path in sorted(columns, key=repr):
         values = np.array([h.export(x)[0] for h, x in zip(hooks[path], columns[path], strict=True)])
         if load_backend("numpy").kind(values) == "other":
-            raise TypeError(f"{_tree.describe(name, path)} must hold numbers, got {values.dtype}")
+            raise TypeError(f"{trees.describe(name, path)} must hold numbers, got {values.dtype}")
         fields[path] = np.moveaxis(values, 0, -1)
     return fields
 
 
-def _merge(bundle: _Bundle, stacks: dict[_tree.Path, NDArray[Any]]) -> list[Any]:
+def _merge(bundle: _Bundle, stacks: dict[trees.Path, NDArray[Any]]) -> list[Any]:
     """Merge fields of shape `(ranks, ..., states)` into one state for each of the bundle's."""
     first, ranks = bundle.states[0], range(len(next(iter(stacks.values()))))
-    if not _stacks(bundle.metric):
+    if not _can_merge_stacked(bundle.metric):
 
         def state_of(rank: int) -> Any:
-            return _tree.map_leaves(lambda p, x: _restore(stacks[p][rank, ..., 0], x), first)
+            return trees.map_leaves(lambda p, x: _restore(stacks[p][rank, ..., 0], x), first)
 
         # A NumPy state stays NumPy, whatever the default backend.
         with use_backend("numpy"):
@@ -153,11 +155,11 @@ def _merge(bundle: _Bundle, stacks: dict[_tree.Path, NDArray[Any]]) -> list[Any]
 
 
 def _restore(values: NDArray[Any], like: Any) -> Any:
-    return _leaves.restore(values.copy(), None, like) if is_array(like) else values.item()
+    return transfers.restore(values.copy(), None, like) if is_array(like) else values.item()
 
 
 def _unstack(values: NDArray[Any], likes: tuple[Any, ...]) -> list[Any]:
     rows = np.moveaxis(values, -1, 0).copy()
     if len(set(map(type, likes))) > 1:
         return [_restore(rows[i, ...], like) for i, like in enumerate(likes)]
-    return _leaves.hooks_of(likes[0]).restore_rows(rows, likes)
+    return transfers.transfer_of(likes[0]).restore_rows(rows, likes)

@@ -3,9 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from dualutils import _checks, _tree
-from dualutils._dispatch import decide, formula, framework_of, require_device
-from dualutils._protocol import Array, Backend, Tree
+from dualutils._core import trees, validation
+from dualutils._core.backends import framework_of
+from dualutils._core.dispatch import decide, formula, require_device
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, Tree
 
 
 class EMAState(NamedTuple):
@@ -35,27 +37,27 @@ class EMA:
     every: int = 1
 
     def __post_init__(self) -> None:
-        _checks.settle(
+        validation.set_fields(
             self,
-            decay=_checks.number("decay", self.decay, 0, 1),
-            warmup=_checks.flag("warmup", self.warmup),
-            every=_checks.integer("every", self.every),
+            decay=validation.number("decay", self.decay, 0, 1),
+            warmup=validation.flag("warmup", self.warmup),
+            every=validation.integer("every", self.every),
         )
 
     def init(self, params: Tree) -> EMAState:
         """Start from a copy of `params`, on their devices and with their sharding."""
-        leaves = _tree.flatten(params)
+        leaves = trees.flatten(params)
         backend, natives = decide(_named("params", leaves))
         like = natives[0][1] if natives else None
         arrays = [_as_array(backend, "params", path, x, like) for path, x in leaves.items()]
         averages = [start_average(backend, x) for x in arrays]
-        return EMAState(_tree.refill(params, averages), backend.counter(0))
+        return EMAState(trees.refill(params, averages), backend.counter(0))
 
     def update(self, state: EMAState, params: Tree, *, donate: bool = False) -> EMAState:
         """Move the average toward `params`. With `donate`, the old state must not be used again."""
-        _checks.require_state("state", state, EMAState)
-        old, new = _tree.flatten(state.average), _tree.flatten(params)
-        _tree.require_same_paths("params", new, "the average", old)
+        validation.require_state("state", state, EMAState)
+        old, new = trees.flatten(state.average), trees.flatten(params)
+        trees.require_same_paths("params", new, "the average", old)
         kinds = _named("params", new) + _named("state", old)
         backend, natives = decide(kinds)
         pairs = [(average, new[path]) for path, average in old.items()]
@@ -65,12 +67,12 @@ class EMA:
         averages = [_check(backend, path, *pair) for path, pair in zip(old, pairs, strict=True)]
         weight, due, step = schedule(backend, self, backend.counter(state.step))
         averages = backend.blend(averages, [p for _, p in pairs], weight, due, donate)
-        return EMAState(_tree.refill(state.average, averages), step)
+        return EMAState(trees.refill(state.average, averages), step)
 
 
 def as_settings(ema: float | EMA) -> EMA:
     """The adapters take a decay or a settings object."""
-    return ema if isinstance(ema, EMA) else EMA(_checks.number("ema", ema, 0, 1))
+    return ema if isinstance(ema, EMA) else EMA(validation.number("ema", ema, 0, 1))
 
 
 def start_average(backend: Backend, x: Array) -> Array:
@@ -96,40 +98,40 @@ def _varying_schedule(backend: Backend, step: Array, *, ema: EMA) -> tuple[Any, 
     return weight, (step + 1) % ema.every == 0 if ema.every > 1 else None, step + 1
 
 
-def _named(name: str, leaves: dict[_tree.Path, Any]) -> list[tuple[str, Any]]:
+def _named(name: str, leaves: dict[trees.Path, Any]) -> list[tuple[str, Any]]:
     """One leaf of each type, which is enough to decide the backend."""
     return [(name, leaf) for leaf in {type(x): x for x in leaves.values()}.values()]
 
 
-def _as_array(backend: Backend, name: str, path: _tree.Path, leaf: Any, like: Array) -> Array:
+def _as_array(backend: Backend, name: str, path: trees.Path, leaf: Any, like: Array) -> Array:
     if framework_of(leaf) is not None:
         return leaf
     narrow = like is None or like.dtype != backend.xp.float64
-    return backend.adopt(_tree.describe(name, path), leaf, like, narrow=narrow)
+    return backend.adopt(trees.describe(name, path), leaf, like, narrow=narrow)
 
 
 def _bring(
-    backend: Backend, path: _tree.Path, average: Any, param: Any, like: Array
+    backend: Backend, path: trees.Path, average: Any, param: Any, like: Array
 ) -> tuple[Array, Array]:
     # A model may span devices, so each leaf's partner says where it belongs.
     param = _as_array(backend, "params", path, param, average if framework_of(average) else like)
     return _as_array(backend, "state.average", path, average, param), param
 
 
-def _check(backend: Backend, path: _tree.Path, average: Array, param: Array) -> Array:
+def _check(backend: Backend, path: trees.Path, average: Array, param: Array) -> Array:
     """Return `average`, wide enough to move, if it fits `param`."""
     if average.shape != param.shape:
         raise ValueError(
-            f"{_tree.describe('params', path)} has shape {tuple(param.shape)}, "
+            f"{trees.describe('params', path)} has shape {tuple(param.shape)}, "
             f"but its average has {tuple(average.shape)}"
         )
     if average.dtype != param.dtype and backend.kind(average) != backend.kind(param):
         raise TypeError(
-            f"{_tree.describe('params', path)} has dtype {param.dtype}, "
+            f"{trees.describe('params', path)} has dtype {param.dtype}, "
             f"but its average has {average.dtype}"
         )
     if backend.device(average) != backend.device(param):
-        name = _tree.describe("params", path)
+        name = trees.describe("params", path)
         require_device(name, backend.device(param), "its average", backend.device(average))
     is_coarse = average.dtype.itemsize < 4 and backend.kind(average) == "float"
     return backend.widen(average) if is_coarse else average

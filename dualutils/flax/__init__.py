@@ -1,6 +1,6 @@
 """Flax and optax adapters."""
 
-from dualutils._dispatch import missing_extra as _missing_extra
+from dualutils._core.backends import missing_extra as _missing_extra
 
 try:
     import flax as _flax

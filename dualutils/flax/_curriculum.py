@@ -4,9 +4,9 @@ from typing import cast
 
 import jax
 
-from dualutils import _checks
-from dualutils._dispatch import use_backend
-from dualutils._protocol import Across, Array
+from dualutils._core import validation
+from dualutils._core.backends import use_backend
+from dualutils._core.types import Across, Array
 from dualutils.curriculum import CurriculumState, DataParameters
 from dualutils.curriculum._parameters import cross_entropy
 from dualutils.flax._stateful import StatefulModule
@@ -24,7 +24,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
     """
 
     def __init__(self, data_parameters: DataParameters, *, across: Across = None) -> None:
-        _checks.require_type("data_parameters", data_parameters, DataParameters)
+        validation.require_type("data_parameters", data_parameters, DataParameters)
         with use_backend("jax"):
             super().__init__(data_parameters.init(), across)
         self.data_parameters = data_parameters

@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import dualutils_jax as backend
-from dualutils import _checks, _tree
-from dualutils._arrays import convert
+from dualutils._core import trees, validation
+from dualutils._core.arrays import convert
 from dualutils.ema._average import EMA, as_settings, schedule, start_average
 from dualutils.flax._stateful import UtilityState
 
@@ -31,11 +31,15 @@ class ModelEMA(nnx.Module):
     """
 
     def __init__(
-        self, model: nnx.Module, ema: float | EMA = 0.9999, *, buffers: str = "copy"
+        self,
+        model: nnx.Module,
+        ema: float | EMA = 0.9999,
+        *,
+        buffers: Literal["copy", "average"] = "copy",
     ) -> None:
-        _checks.require_type("model", model, nnx.Module)
+        validation.require_type("model", model, nnx.Module)
         self._settings = as_settings(ema)
-        average_buffers = _checks.choice("buffers", buffers, ("copy", "average")) == "average"
+        average_buffers = validation.choice("buffers", buffers, ("copy", "average")) == "average"
         self._averaged_types = (nnx.Param, nnx.BatchStat) if average_buffers else (nnx.Param,)
         self._is_applied = False
         graph, state = nnx.split(model)
@@ -62,10 +66,10 @@ class ModelEMA(nnx.Module):
 
     def _match(self, model: nnx.Module) -> tuple[Any, list[jax.Array], list[jax.Array]]:
         """The average's state, its arrays, and the model's arrays in the same order."""
-        _checks.require_type("model", model, nnx.Module)
+        validation.require_type("model", model, nnx.Module)
         state = nnx.state(self.module)
         ours, theirs = _by_name(state), _by_name(nnx.state(model))
-        _tree.require_same_shapes("model", theirs, "the average", ours)
+        trees.require_same_shapes("model", theirs, "the average", ours)
         return state, list(ours.values()), [theirs[path] for path in ours]
 
     @contextlib.contextmanager
@@ -94,14 +98,14 @@ class ModelEMA(nnx.Module):
         current = nnx.state(self.module)
         own = {("average", *path): x for path, x in _by_name(current).items()}
         own["step",] = self._step[...]
-        given = _tree.flatten(convert(state, "jax"))
-        _tree.require_same_shapes("state", given, "this ModelEMA", own)
+        given = trees.flatten(convert(state, "jax"))
+        trees.require_same_shapes("state", given, "this ModelEMA", own)
         *average, step = [_place_like(given[path], x) for path, x in own.items()]
         nnx.update(self.module, jax.tree.unflatten(jax.tree.structure(current), average))
         self._step.set_value(step)
 
 
-def _by_name(state: Any) -> dict[_tree.Path, Any]:
+def _by_name(state: Any) -> dict[trees.Path, Any]:
     """A state's arrays by dotted name, in the order of its leaves."""
     pairs = jax.tree.leaves_with_path(nnx.to_pure_dict(state))
     return {(jax.tree_util.keystr(path, simple=True, separator="."),): x for path, x in pairs}

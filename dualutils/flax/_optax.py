@@ -6,7 +6,7 @@ import jax
 import optax
 from flax import nnx
 
-from dualutils._protocol import Tree
+from dualutils._core.types import Tree
 from dualutils.ema._average import EMA, EMAState, as_settings
 
 

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 import jax.numpy as jnp
 from flax import nnx
 
-from dualutils._protocol import Across
+from dualutils._core.types import Across
 
 _State = TypeVar("_State", bound=tuple[Any, ...])
 

@@ -5,8 +5,8 @@ import dataclasses
 import flax.linen as nn
 import jax.numpy as jnp
 
-from dualutils import _checks
-from dualutils._protocol import Across, Array
+from dualutils._core import validation
+from dualutils._core.types import Across, Array
 from dualutils.imbalance._fds import FDS, FDSState, require_labels
 
 __all__ = ["FDSLayer"]
@@ -32,7 +32,7 @@ class FDSLayer(nn.Module):
     across: Across = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
-        _checks.require_type("fds", self.fds, FDS)
+        validation.require_type("fds", self.fds, FDS)
         super().__post_init__()
 
     def __call__(

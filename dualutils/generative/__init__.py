@@ -1,12 +1,16 @@
 """FID, Inception Score, KID and precision/recall, with the networks that they are measured by."""
 
-from dualutils.generative._evaluate import Evaluation, evaluate, statistics
-from dualutils.generative._extractors import DINOv2, GanMetricsInception, InceptionOutput
+import sys as _sys
+
 from dualutils.generative._frechet import frechet_distance
-from dualutils.generative._inception import Inception
 from dualutils.generative._inception_score import InceptionScore, inception_score
 from dualutils.generative._kernel_distance import KernelDistance, kernel_distance
-from dualutils.generative._moments import Moments
+from dualutils.generative._moments import Moments, MomentsState
+from dualutils.generative._networks import _extractors, _inception
+from dualutils.generative._networks._extractors import DINOv2, GanMetricsInception, InceptionOutput
+from dualutils.generative._networks._inception import Inception
+from dualutils.generative._pipeline import _evaluate
+from dualutils.generative._pipeline._evaluate import Evaluation, evaluate, statistics
 from dualutils.generative._pixels import image_grid, save_image_grid, to_uint8
 from dualutils.generative._prdc import PRDC, prdc
 from dualutils.generative._statistics import Statistics, load_statistics, save_statistics
@@ -21,6 +25,7 @@ __all__ = [
     "InceptionScore",
     "KernelDistance",
     "Moments",
+    "MomentsState",
     "Statistics",
     "evaluate",
     "frechet_distance",
@@ -34,3 +39,8 @@ __all__ = [
     "statistics",
     "to_uint8",
 ]
+
+
+# Pickles name the module that defined a function or class, so its old names stay importable.
+for _module in (_evaluate, _extractors, _inception):
+    _sys.modules[f"{__name__}.{_module.__name__.rpartition('.')[2]}"] = _module

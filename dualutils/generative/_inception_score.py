@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._protocol import Array
+from dualutils._core import validation
+from dualutils._core.types import Array
 from dualutils.generative._statistics import host_float64
 
 # Shuffling raises a score this much only if the rows were ordered by class.
@@ -37,7 +37,7 @@ def inception_score(probabilities: Array, splits: int = 10) -> InceptionScore:
     >>> inception_score([[1.0, 0.0], [0.0, 1.0]], splits=1)
     InceptionScore(mean=2.0, std=0.0)
     """
-    splits = _checks.integer("splits", splits)
+    splits = validation.integer("splits", splits)
     rows = read_probabilities("probabilities", probabilities)
     if len(rows) < splits:
         raise ValueError(f"splits must be at most the {len(rows)} rows given, got {splits}")

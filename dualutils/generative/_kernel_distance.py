@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualutils import _checks
-from dualutils._dispatch import formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import validation
+from dualutils._core.dispatch import formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array
 from dualutils.generative import _pairs
 
 
@@ -28,10 +29,10 @@ def kernel_distance(
     >>> kernel_distance([[0.0], [0.0]], [[1.0], [1.0]])
     KernelDistance(mean=7.0, std=0.0)
     """
-    subsets = _checks.integer("subsets", subsets)
+    subsets = validation.integer("subsets", subsets)
     if subset_size is not None:
-        subset_size = _checks.integer("subset_size", subset_size, 2)
-    random = np.random.RandomState(_checks.integer("seed", seed, 0))
+        subset_size = validation.integer("subset_size", subset_size, 2)
+    random = np.random.RandomState(validation.integer("seed", seed, 0))
     backend, real, fake = _pairs.read_sets(real, fake, at_least=2)
     if subset_size is None or subset_size >= max(len(real), len(fake)):
         return KernelDistance(_squared_mmd(backend, real, fake), 0.0)

@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualutils import _checks, _math, _replicas, _state, _tally
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Across, Array, Backend, Replicas
+from dualutils._core import collectives, moments, numerics, states, tallies, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Across, Array, Replicas
 from dualutils.generative._statistics import Statistics, host_float64
 
 
 class MomentsState(NamedTuple):
+    """The state of `Moments`: a count, a mean and the centred sums of products."""
+
     tally: Array
     # The mean is origin + offset. Apart, the small offset keeps digits that their sum would lose.
     origin: Array
@@ -38,13 +41,13 @@ class Moments:
     dim: int
 
     def __post_init__(self) -> None:
-        _checks.settle(self, dim=_checks.integer("dim", self.dim))
+        validation.set_fields(self, dim=validation.integer("dim", self.dim))
 
     def init(self, like: Array = None) -> MomentsState:
         """An empty state: NumPy until the first update moves it, or on `like`'s device."""
         origin, offset = np.zeros(self.dim, np.float32), np.zeros(self.dim, np.float32)
         scatter = np.zeros((self.dim, self.dim), np.float32)
-        return _state.place(MomentsState(_tally.zeros(), origin, offset, scatter), like)
+        return states.place(MomentsState(tallies.zeros(), origin, offset, scatter), like)
 
     def update(
         self, state: MomentsState, features: Array, *, mask: Array = None, across: Across = None
@@ -52,13 +55,13 @@ class Moments:
         """Add a batch; with `across`, every replica's batch."""
         state = self._checked("state", state)
         backend, (features, mask, state) = dispatch(features=features, mask=mask, state=state)
-        _checks.require_real(backend, "features", features)
+        validation.require_real(backend, "features", features)
         if features.ndim != 2 or features.shape[1] != self.dim:
             raise ValueError(
                 f"features must have shape (samples, {self.dim}), got {tuple(features.shape)}"
             )
-        mask = _checks.sample_mask(backend, mask, (features.shape[0],))
-        replicas = _replicas.find(backend, across, features)
+        mask = validation.sample_mask(backend, mask, (features.shape[0],))
+        replicas = collectives.find(backend, across, features)
         return _add_features(backend, state, features, mask, replicas=replicas)
 
     def merge(self, a: MomentsState, b: MomentsState) -> MomentsState:
@@ -71,7 +74,7 @@ class Moments:
 
         Warns unless there are more samples than features. With fewer than 2, `sigma` is NaN.
         """
-        count = _tally.read(self._checked("state", state).tally)
+        count = tallies.read(self._checked("state", state).tally)
         if count <= self.dim:
             warnings.warn(
                 f"{count} samples give a singular covariance for {self.dim} features. A Fréchet "
@@ -86,13 +89,8 @@ class Moments:
         return Statistics(mu, sigma, count, protocol)
 
     def _checked(self, name: str, state: MomentsState) -> MomentsState:
-        _checks.require_state(name, state, MomentsState)
-        if state.scatter.ndim == 3:
-            raise ValueError(
-                f"{name} has a leading axis of {state.scatter.shape[0]} replicas, as pmap returns "
-                "it. Pass one of them if it was updated with across=, and otherwise merge them"
-            )
-        _state.require_shape(name, state.scatter, (self.dim, self.dim), self)
+        validation.require_state(name, state, MomentsState)
+        states.require_shape(name, state.scatter, (self.dim, self.dim), self)
         return state
 
 
@@ -107,34 +105,29 @@ def _add_features(
         return rows if mask is None else xp.where(mask[:, None], rows, 0.0)
 
     features = backend.widen(backend.stop_gradient(features))
-    size = _math.count(backend, _math.counted(backend, features[:, 0], mask))
-    size, total = _replicas.total(backend, [size, xp.sum(kept(features), axis=0)], replicas)
-    tally = _tally.add(backend, state.tally, size)
+    size = numerics.count(backend, numerics.mask_or_ones(backend, features[:, 0], mask))
+    size, total = collectives.total(backend, [size, xp.sum(kept(features), axis=0)], replicas)
+    tally = tallies.add(backend, state.tally, size)
     count = _divisor(backend, _count(backend, tally, total))
     origin = xp.where(xp.any(state.tally > 0), state.origin, total / count)
 
     before = kept(features - origin - state.offset)
-    (drift,) = _replicas.total(backend, [xp.sum(before, axis=0)], replicas)
+    (drift,) = collectives.total(backend, [xp.sum(before, axis=0)], replicas)
     step = drift / count
-    (scatter,) = _replicas.total(backend, [backend.matmul(before.T, before - step)], replicas)
+    (scatter,) = collectives.total(backend, [backend.matmul(before.T, before - step)], replicas)
     return MomentsState(tally, origin, state.offset + step, state.scatter + scatter)
 
 
 @formula()
 def _merge(backend: Backend, a: MomentsState, b: MomentsState) -> MomentsState:
-    """The pairwise update of Chan, Golub and LeVeque."""
-    xp = backend.xp
-    started = xp.any(a.tally > 0)
-    origin = xp.where(started, a.origin, b.origin)
-    gap = (b.origin - origin) + (b.offset - a.offset)
-    in_a, in_b = _count(backend, a.tally, gap), _count(backend, b.tally, gap)
-    step = gap * (in_b / _divisor(backend, in_a + in_b))
-    scatter = a.scatter + b.scatter + (in_a * step)[:, None] * gap
-    return MomentsState(_tally.merge(backend, a.tally, b.tally), origin, a.offset + step, scatter)
+    dtype = backend.xp.result_type(a.scatter, b.scatter)
+    wide = [backend.xp.astype(x, dtype, copy=False) for x in a[1:]]
+    merged = moments.merge(backend, moments.Moments(a.tally, *wide), moments.Moments(*b))
+    return MomentsState(*merged)
 
 
 def _count(backend: Backend, tally: Array, like: Array) -> Array:
-    return _tally.approximate(backend, backend.xp.astype(tally, like.dtype))
+    return tallies.approximate(backend, backend.xp.astype(tally, like.dtype))
 
 
 def _divisor(backend: Backend, count: Array) -> Array:

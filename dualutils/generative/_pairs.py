@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._dispatch import dispatch
-from dualutils._protocol import Array, Backend
+from dualutils._core import validation
+from dualutils._core.dispatch import dispatch
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array
 from dualutils.generative._statistics import require_same_dim
 
 _BLOCK_ROWS = 256
@@ -14,7 +15,7 @@ _BLOCK_ROWS = 256
 def read_sets(real: Array, fake: Array, at_least: int) -> tuple[Backend, Array, Array]:
     backend, (real, fake) = dispatch(real=real, fake=fake)
     for name, rows in [("real", real), ("fake", fake)]:
-        _checks.require_real(backend, name, rows)
+        validation.require_real(backend, name, rows)
         if rows.ndim != 2 or rows.shape[0] < at_least or rows.shape[1] == 0:
             raise ValueError(
                 f"{name} must have shape (samples, features) with at least {at_least} samples, "

@@ -1,27 +1,31 @@
-"""Image batches: their layout, their conversion to 8 bits, and grids of them."""
+"""Converting image batches to 8 bits, and grids of them."""
 
 import math
-from typing import Any, Literal, TypeAlias
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._dispatch import dispatch, formula
-from dualutils._files import StrPath, as_path, atomic_write
-from dualutils._protocol import Array, Backend
-
-Layout: TypeAlias = Literal["NCHW", "NHWC"]
-ValueRange: TypeAlias = tuple[float, float]
-
-LAYOUTS = ("NCHW", "NHWC")
-_CHANNELS = (1, 3)
+from dualutils._core import validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.files import StrPath, as_path, atomic_write
+from dualutils._core.images import (
+    Layout,
+    ValueRange,
+    channels_last,
+    clip_to_uint8,
+    is_uint8,
+    read_layout,
+    read_value_range,
+)
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 
 # Samplers overshoot a little, and that is clipped. A wrong value_range puts many values far out.
 _MARGIN = 0.25  # Of the range's width.
 _TOLERATED_SHARE = 0.01
 
 
-def to_uint8(images: Array, *, value_range: ValueRange = (-1, 1)) -> Array:
+def to_uint8(images: ArrayT | HostData, *, value_range: ValueRange = (-1, 1)) -> ArrayT:
     """Round float pixels to uint8, as saving them would: `trunc(clip(127.5 x + 128, 0, 255))`.
 
     The arithmetic is float32 whatever the dtype. NaN becomes 0, and uint8 passes through.
@@ -32,8 +36,8 @@ def to_uint8(images: Array, *, value_range: ValueRange = (-1, 1)) -> Array:
     value_range = read_value_range(value_range)
     backend, (images,) = dispatch(images=images)
     if is_uint8(backend, images):
-        return images
-    return _quantize(backend, images, value_range=value_range)
+        return cast(ArrayT, images)
+    return cast(ArrayT, _quantize(backend, images, value_range=value_range))
 
 
 @formula(per_sample=True)
@@ -42,10 +46,12 @@ def _quantize(backend: Backend, images: Array, *, value_range: ValueRange) -> Ar
     low, high = value_range
     scale = 255 / (high - low)
     levels = xp.astype(backend.stop_gradient(images), xp.float32) * scale + (0.5 - low * scale)
-    return xp.astype(xp.where(levels > 0, xp.where(levels < 255, levels, 255.0), 0.0), xp.uint8)
+    return clip_to_uint8(backend, levels)
 
 
-def image_grid(images: Array, columns: int | None = None, *, layout: Layout | None = None) -> Array:
+def image_grid(
+    images: ArrayT | HostData, columns: int | None = None, *, layout: Layout | None = None
+) -> ArrayT:
     """Tile a batch, row by row, into one image of the same dtype and axis order.
 
     By default the grid is as square as it can be. Cells left over are zero.
@@ -55,13 +61,16 @@ def image_grid(images: Array, columns: int | None = None, *, layout: Layout | No
     (3, 16, 24)
     """
     backend, (images,) = dispatch(images=images)
-    _checks.require_real(backend, "images", images)
+    validation.require_real(backend, "images", images)
     layout = read_layout(images, layout)
     if images.shape[0] == 0:
         raise ValueError(f"images must hold at least one image, got shape {tuple(images.shape)}")
     if columns is None:
         columns = math.ceil(math.sqrt(images.shape[0]))
-    return _tile(backend, images, columns=_checks.integer("columns", columns), layout=layout)
+    return cast(
+        ArrayT,
+        _tile(backend, images, columns=validation.integer("columns", columns), layout=layout),
+    )
 
 
 @formula()
@@ -100,47 +109,6 @@ def save_image_grid(
         grid = grid.transpose(1, 2, 0)
     with atomic_write(path) as file:
         Image.fromarray(grid[..., 0] if grid.shape[-1] == 1 else grid).save(file, file_format)
-
-
-def read_layout(images: Array, layout: Layout | None, name: str = "images") -> Layout:
-    """Check a batch's shape against `layout`, or find the only layout that fits it."""
-    shape = tuple(images.shape)
-    fitting: list[Layout] = []
-    if len(shape) == 4 and 0 not in shape[1:]:
-        if shape[1] in _CHANNELS:
-            fitting.append("NCHW")
-        if shape[3] in _CHANNELS:
-            fitting.append("NHWC")
-    if layout is not None and _checks.choice("layout", layout, LAYOUTS) in fitting:
-        return layout
-    if layout is not None or not fitting:
-        raise ValueError(
-            f"{name} must be a batch in {layout or 'NCHW or NHWC'} layout with 1 or 3 channels, "
-            f"got shape {shape}"
-        )
-    if len(fitting) > 1:
-        raise ValueError(f"{name} of shape {shape} could be NCHW or NHWC; pass layout=")
-    return fitting[0]
-
-
-def channels_last(backend: Backend, images: Array, layout: Layout) -> Array:
-    return images if layout == "NHWC" else backend.xp.permute_dims(images, (0, 2, 3, 1))
-
-
-def read_value_range(value_range: Any) -> ValueRange:
-    if not isinstance(value_range, (tuple, list)) or len(value_range) != 2:
-        raise TypeError(f"value_range must be a pair such as (-1, 1), got {value_range!r}")
-    low = _checks.number("value_range[0]", value_range[0])
-    return low, _checks.number("value_range[1]", value_range[1], low, above=True)
-
-
-def is_uint8(backend: Backend, images: Array, name: str = "images") -> bool:
-    """Tell 8-bit pixels from float ones. Any other dtype is an error."""
-    if images is None:
-        raise TypeError(f"{name} must be an array, got None")
-    if images.dtype != backend.xp.uint8 and backend.kind(images) != "float":
-        raise TypeError(f"{name} must be uint8 or floating-point, got {images.dtype}")
-    return bool(images.dtype == backend.xp.uint8)
 
 
 def checked_uint8(

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._dispatch import formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import validation
+from dualutils._core.dispatch import formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array
 from dualutils.generative import _pairs
 
 # Distances were seen to be off by up to 5 of these units: eps times the sum of the squared norms.
@@ -43,7 +44,7 @@ def prdc(real: Array, fake: Array, k: int = 5) -> PRDC:
     >>> prdc([[0.0], [1.0], [2.0], [3.0]], [[0.4], [0.6]], k=1)
     PRDC(precision=1.0, recall=0.0, density=2.0, coverage=0.5)
     """
-    k = _checks.integer("k", k)
+    k = validation.integer("k", k)
     backend, real, fake = _pairs.read_sets(real, fake, at_least=k + 1)
     host_real, host_fake = backend.to_numpy(real), backend.to_numpy(fake)
     real_radii, fake_radii = _squared_radii(backend, real, k), _squared_radii(backend, fake, k)

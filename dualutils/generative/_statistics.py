@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._arrays import to_numpy
-from dualutils._files import StrPath, as_path, atomic_write
-from dualutils._protocol import Array
+from dualutils._core import validation
+from dualutils._core.arrays import to_numpy
+from dualutils._core.files import StrPath, as_path, atomic_write
+from dualutils._core.types import Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +36,9 @@ class Statistics:
                 f"mu must have shape (dim,) and sigma (dim, dim), got {mu.shape} and {sigma.shape}"
             )
         if self.protocol is not None:
-            _checks.require_type("protocol", self.protocol, str)
-        count = None if self.count is None else _checks.integer("count", self.count, 0)
-        _checks.settle(self, mu=mu, sigma=sigma, count=count)
+            validation.require_type("protocol", self.protocol, str)
+        count = None if self.count is None else validation.integer("count", self.count, 0)
+        validation.set_fields(self, mu=mu, sigma=sigma, count=count)
 
     def __repr__(self) -> str:
         return f"Statistics(dim={self.mu.size}, count={self.count}, protocol={self.protocol!r})"

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._dispatch import backend_of, load_backend
-from dualutils._protocol import Array, Backend
+from dualutils._core import validation
+from dualutils._core.backends import backend_of, load_backend
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array
 
 
 def read_vector(name: str, values: Any) -> NDArray[np.float64]:
     """A setting that is a vector of numbers, from host data or any backend's array."""
     source, host = backend_of(values), load_backend("numpy")
     vector = host.adopt(name, values if source is host else source.to_numpy(values))
-    _checks.require_kind(host, name, vector, "float", "int")
+    validation.require_kind(host, name, vector, "float", "int")
     if vector.ndim != 1:
         raise ValueError(f"{name} must be a vector of numbers, got shape {vector.shape}")
     wide: NDArray[np.float64] = vector.astype(np.float64)
@@ -40,10 +41,12 @@ def read_edges(edges: Any) -> tuple[float, ...]:
 def require_no_nan(backend: Backend, name: str, labels: Any, mask: Any = None) -> None:
     """Raise for an unmasked NaN label, if that can be seen for free.
 
-    As with `_checks.require_in_range`, pass the caller's own `labels` and `mask`.
+    As with `validation.require_in_range`, pass the caller's own `labels` and `mask`.
     """
     values = backend.peek(labels)
-    position = None if values is None else _checks.first_unmasked(backend, values != values, mask)
+    position = (
+        None if values is None else validation.first_unmasked(backend, values != values, mask)
+    )
     if position is not None:
         raise ValueError(f"{name} must not be NaN, got NaN at position {position}")
 

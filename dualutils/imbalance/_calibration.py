@@ -1,10 +1,11 @@
 """Moving features from one mean and variance to another."""
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from dualutils import _checks, _math
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import numerics, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 
 _NO_VARIANCE = 1e-10
 
@@ -18,13 +19,13 @@ class Transform(NamedTuple):
 
 
 def calibrate_mean_var(
-    features: Array,
+    features: ArrayT | HostData,
     m1: Array,
     v1: Array,
     m2: Array,
     v2: Array,
     clip: tuple[float, float] = (0.1, 10.0),
-) -> Array:
+) -> ArrayT:
     """Move `(..., D)` features from the `(D,)` statistics (m1, v1) to (m2, v2).
 
     The result is `(x - m1) * sqrt(f) + m2`, with `f = v2 / v1` clamped to `clip`. A column whose
@@ -34,18 +35,18 @@ def calibrate_mean_var(
     [[1.0]]
     """
     backend, arrays = _read(features=features, m1=m1, v1=v1, m2=m2, v2=v2)
-    clip = _checks.positive_interval("clip", clip)
-    return _calibrate(backend, *arrays, clip=clip, probabilistic=False)
+    clip = validation.positive_interval("clip", clip)
+    return cast(ArrayT, _calibrate(backend, *arrays, clip=clip, probabilistic=False))
 
 
 def calibrate_mean_var_bayes(
-    features: Array,
+    features: ArrayT | HostData,
     m1: Array,
     v1: Array,
     m2: Array,
     v2: Array,
     clip: tuple[float, float] = (0.1, 10.0),
-) -> Array:
+) -> ArrayT:
     """`calibrate_mean_var` for features that are distributions: means u, then variances s.
 
     Each `m` is `[M | Q]`, the mean and its variance, and V is the first half of each `v`. With
@@ -61,14 +62,14 @@ def calibrate_mean_var_bayes(
             "features must have an even width, means and then variances, "
             f"got shape {tuple(arrays[0].shape)}"
         )
-    clip = _checks.positive_interval("clip", clip)
-    return _calibrate(backend, *arrays, clip=clip, probabilistic=True)
+    clip = validation.positive_interval("clip", clip)
+    return cast(ArrayT, _calibrate(backend, *arrays, clip=clip, probabilistic=True))
 
 
 def _read(**arguments: Array) -> tuple[Backend, list[Array]]:
     backend, arrays = dispatch(**arguments)
     for name, array in zip(arguments, arrays, strict=True):
-        _checks.require_real(backend, name, array)
+        validation.require_real(backend, name, array)
         if array.ndim == 0:
             raise ValueError(f"{name} must have an axis of features, got a scalar")
         if name != "features" and tuple(array.shape) != (arrays[0].shape[-1],):
@@ -121,7 +122,7 @@ def _clamped_ratio(
     """1 where nothing moves. Only unclamped ratios are differentiated, as others may be inf."""
     xp = backend.xp
     ratio = backend.stop_gradient(above) / backend.stop_gradient(below)
-    clamped = _math.clip(backend, ratio, *clip)
+    clamped = numerics.clip(backend, ratio, *clip)
     free = moves & (ratio == clamped)
     differentiable = xp.where(free, above, 1.0) / xp.where(free, below, 1.0)
     return xp.where(moves & ~free, clamped, differentiable)

@@ -1,28 +1,31 @@
 """Regression errors: weighted for training, and split by how rare the label is for evaluation."""
 
 import math
-from typing import Any
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks, _math
-from dualutils._dispatch import dispatch, formula, load_backend
-from dualutils._protocol import Array, Backend
+from dualutils._core import numerics, validation
+from dualutils._core.backends import load_backend
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.imbalance import _bins
 
-_LOSSES = ("l1", "mse", "huber", "focal_l1", "focal_mse")
+LossKind: TypeAlias = Literal["l1", "mse", "huber", "focal_l1", "focal_mse"]
+
 _MANY_ABOVE, _FEW_BELOW = 100, 20
 
 
 def weighted_loss(
-    predictions: Array,
+    predictions: ArrayT | HostData,
     targets: Array,
     weights: Array = None,
     *,
-    kind: str = "l1",
+    kind: LossKind = "l1",
     mask: Array = None,
-) -> Array:
+) -> ArrayT:
     """The mean of `weights * loss`, with one prediction, target and weight for each sample.
 
     `kind` is "l1", "mse", "huber" (with a threshold of 1), or "focal_l1" or "focal_mse", which
@@ -31,17 +34,17 @@ def weighted_loss(
     >>> float(weighted_loss([[1.0], [5.0]], [2.0, 2.0], weights=[3.0, 1.0]))
     3.0
     """
-    kind = _checks.choice("kind", kind, _LOSSES)
+    kind = validation.choice("kind", kind, get_args(LossKind))
     backend, (predictions, targets, weights, mask) = dispatch(
         predictions=predictions, targets=targets, weights=weights, mask=mask
     )
     predictions, targets = _pair(backend, predictions, targets)
     shape = tuple(predictions.shape)
     if weights is not None:
-        _checks.require_real(backend, "weights", weights)
-        weights = _checks.per_sample("weights", weights, shape)
-    mask = _checks.sample_mask(backend, mask, shape)
-    return _weighted_loss(backend, predictions, targets, weights, mask, kind=kind)
+        validation.require_real(backend, "weights", weights)
+        weights = validation.per_sample("weights", weights, shape)
+    mask = validation.sample_mask(backend, mask, shape)
+    return cast(ArrayT, _weighted_loss(backend, predictions, targets, weights, mask, kind=kind))
 
 
 @formula()
@@ -55,17 +58,17 @@ def _weighted_loss(
 
     errors = unmasked(backend.widen(predictions) - backend.widen(targets))
     if kind == "huber":
-        slopes = _math.clip(backend, errors, -1.0, 1.0)
+        slopes = numerics.clip(backend, errors, -1.0, 1.0)
         losses = slopes * (errors - slopes / 2)
     else:
-        losses = errors * errors if kind.endswith("mse") else _math.absolute(backend, errors)
+        losses = errors * errors if kind.endswith("mse") else numerics.absolute(backend, errors)
     if kind.startswith("focal"):  # 2 sigmoid(x) - 1 is tanh(x / 2), which stays exact near 0.
-        losses = losses * xp.tanh(0.1 * _math.absolute(backend, errors))
+        losses = losses * xp.tanh(0.1 * numerics.absolute(backend, errors))
     if weights is not None:
         losses = losses * unmasked(backend.widen(weights))
     if mask is None:
         return xp.sum(losses) / max(math.prod(losses.shape), 1)
-    size = _math.count(backend, mask)
+    size = numerics.count(backend, mask)
     return xp.sum(losses) / xp.astype(xp.where(size > 0, size, 1), losses.dtype)
 
 
@@ -85,7 +88,7 @@ def shot_metrics(
     backend, (predictions, targets, train_labels) = dispatch(
         predictions=predictions, targets=targets, train_labels=train_labels
     )
-    _checks.require_real(backend, "train_labels", train_labels)
+    validation.require_real(backend, "train_labels", train_labels)
     predictions, targets, train_labels = [
         backend.to_numpy(x).astype(np.float64).reshape(-1)
         for x in (*_pair(backend, predictions, targets), train_labels)
@@ -116,8 +119,8 @@ def _summarise(errors: NDArray[Any]) -> dict[str, float]:
 
 def _pair(backend: Backend, predictions: Array, targets: Array) -> tuple[Array, Array]:
     """Match `(N,)` with `(N, 1)`, which would otherwise broadcast to N x N errors."""
-    _checks.require_real(backend, "predictions", predictions)
-    _checks.require_real(backend, "targets", targets)
+    validation.require_real(backend, "predictions", predictions)
+    validation.require_real(backend, "targets", targets)
     if predictions.ndim > 1 and predictions.shape[-1] == 1:
         predictions = predictions[..., 0]
-    return predictions, _checks.per_sample("targets", targets, tuple(predictions.shape))
+    return predictions, validation.per_sample("targets", targets, tuple(predictions.shape))

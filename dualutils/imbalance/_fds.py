@@ -2,21 +2,22 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from dualutils import _checks, _replicas, _state, _tally
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Across, Array, Backend, Replicas
+from dualutils._core import collectives, states, tallies, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.moments import Moments, divide, merge, sizes
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Across, Array, ArrayT, HostData, Replicas
 from dualutils.imbalance import _bins, _calibration, _moments, _window
-from dualutils.imbalance._moments import BinMoments
 
 
 class FDSState(NamedTuple):
     """What `FDS` has observed in this epoch, and what it has kept from earlier ones."""
 
-    # This epoch: the fields of `BinMoments`.
+    # This epoch: the fields of `Moments`.
     tally: Array
     origin: Array
     offset: Array
@@ -51,13 +52,13 @@ class FDS:
     probabilistic: bool = False
 
     def __post_init__(self) -> None:
-        _checks.settle(
+        validation.set_fields(
             self,
             edges=_bins.read_edges(self.edges),
             window=_window.read_window(self.window),
-            momentum=_checks.number("momentum", self.momentum, 0, 1),
-            clip=_checks.positive_interval("clip", self.clip),
-            probabilistic=_checks.flag("probabilistic", self.probabilistic),
+            momentum=validation.number("momentum", self.momentum, 0, 1),
+            clip=validation.positive_interval("clip", self.clip),
+            probabilistic=validation.flag("probabilistic", self.probabilistic),
         )
 
     def __repr__(self) -> str:
@@ -69,11 +70,11 @@ class FDS:
 
     def init(self, feature_dim: int, like: Array = None) -> FDSState:
         """An empty state: NumPy until the first `observe` moves it, or on `like`'s device."""
-        bins, width = len(self.edges) - 1, _checks.integer("feature_dim", feature_dim)
+        bins, width = len(self.edges) - 1, validation.integer("feature_dim", feature_dim)
         if self.probabilistic and width % 2:
             raise ValueError(f"feature_dim must be even, means and then variances, got {width}")
         state = FDSState(
-            tally=_tally.zeros(bins),
+            tally=tallies.zeros(bins),
             origin=np.zeros((bins, width), np.float32),
             offset=np.zeros((bins, width), np.float32),
             squares=np.zeros((bins, width), np.float32),
@@ -83,7 +84,7 @@ class FDS:
             scale=np.ones((bins + 1, width), np.float32),
             shift=np.zeros((bins + 1, width), np.float32),
         )
-        return _state.place(state, like)
+        return states.place(state, like)
 
     def observe(
         self,
@@ -106,7 +107,7 @@ class FDS:
         )
         batch = _read_batch(backend, state.origin.shape[1], rows, values, counted)
         _bins.require_no_nan(backend, "labels", labels, mask)
-        replicas = _replicas.find(backend, across, *batch)
+        replicas = collectives.find(backend, across, *batch)
         moments = _observe(
             backend, _this_epoch(state), *batch, edges=self.edges, donate=donate, replicas=replicas
         )
@@ -119,7 +120,7 @@ class FDS:
         """
         _require_own(self, "a", a)
         _require_own(self, "b", b)
-        _state.require_shape("b", b.origin, tuple(a.origin.shape), self)
+        states.require_shape("b", b.origin, tuple(a.origin.shape), self)
         backend, (a, b) = dispatch(a=a, b=b)
         return _merge(backend, a, b)
 
@@ -130,8 +131,8 @@ class FDS:
         return _end_epoch(backend, state, settings=self)
 
     def apply(
-        self, state: FDSState, features: Array, labels: Array, *, mask: Array = None
-    ) -> Array:
+        self, state: FDSState, features: ArrayT | HostData, labels: Array, *, mask: Array = None
+    ) -> ArrayT:
         """Calibrate `(..., D)` features, differentiably and keeping their dtype.
 
         Rows pass through if they are masked, or if their bin has been in no finished epoch.
@@ -142,7 +143,7 @@ class FDS:
         )
         batch = _read_batch(backend, scale.shape[1], rows, values, counted)
         _bins.require_no_nan(backend, "labels", labels, mask)
-        return _apply(backend, *batch, scale, shift, edges=self.edges)
+        return cast(ArrayT, _apply(backend, *batch, scale, shift, edges=self.edges))
 
 
 def require_labels(labels: Array) -> None:
@@ -154,34 +155,29 @@ def require_labels(labels: Array) -> None:
 
 
 def _require_own(settings: FDS, name: str, state: FDSState) -> None:
-    _checks.require_state(name, state, FDSState)
-    if state.origin.ndim == 3:
-        raise ValueError(
-            f"{name} has a leading axis of {state.origin.shape[0]} replicas, as pmap returns it. "
-            "Pass one of them if it was updated with across=, and otherwise merge them"
-        )
+    validation.require_state(name, state, FDSState)
     width = state.origin.shape[-1]
     shape = (len(settings.edges) - 1, width // 2 if settings.probabilistic else width)
-    _state.require_shape(name, state.running_var, shape, settings)
+    states.require_shape(name, state.running_var, shape, settings)
 
 
 def _read_batch(
     backend: Backend, width: int, features: Array, labels: Array, mask: Array
 ) -> tuple[Array, Array, Array]:
-    _checks.require_real(backend, "features", features)
-    _checks.require_real(backend, "labels", labels)
+    validation.require_real(backend, "features", features)
+    validation.require_real(backend, "labels", labels)
     if features.ndim == 0 or features.shape[-1] != width:
         raise ValueError(
             f"features must have shape (..., {width}), as the state's feature_dim is {width}, "
             f"got {tuple(features.shape)}"
         )
     shape = tuple(features.shape[:-1])
-    labels = _checks.per_sample("labels", labels, shape)
-    return features, labels, _checks.sample_mask(backend, mask, shape)
+    labels = validation.per_sample("labels", labels, shape)
+    return features, labels, validation.sample_mask(backend, mask, shape)
 
 
-def _this_epoch(state: FDSState) -> BinMoments:
-    return BinMoments(state.tally, state.origin, state.offset, state.squares)
+def _this_epoch(state: FDSState) -> Moments:
+    return Moments(state.tally, state.origin, state.offset, state.squares)
 
 
 def _as_rows(backend: Backend, features: Array) -> Array:
@@ -194,7 +190,7 @@ def _as_rows(backend: Backend, features: Array) -> Array:
 @formula()
 def _observe(
     backend: Backend,
-    moments: BinMoments,
+    moments: Moments,
     features: Array,
     labels: Array,
     mask: Array,
@@ -202,18 +198,18 @@ def _observe(
     edges: tuple[float, ...],
     donate: bool,
     replicas: Replicas,
-) -> BinMoments:
+) -> Moments:
     xp = backend.xp
     rows = _as_rows(backend, backend.stop_gradient(features))
     finite = xp.isfinite(xp.sum(rows, axis=1))
     ids = xp.where(finite, _bins.assign(backend, labels, edges, mask), len(edges) - 1)
     batch = _moments.of_batch(backend, rows, ids, moments, replicas)
-    return _moments.absorb(backend, moments, batch, donate)
+    return merge(backend, moments, batch, donate=donate)
 
 
 @formula()
 def _merge(backend: Backend, a: FDSState, b: FDSState) -> FDSState:
-    moments = _moments.absorb(backend, _this_epoch(a), _this_epoch(b), donate=False)
+    moments = merge(backend, _this_epoch(a), _this_epoch(b))
     started = backend.xp.any(a.seen)
     earlier = zip(a[len(moments) :], b[len(moments) :], strict=True)
     return FDSState(*moments, *[backend.xp.where(started, x, y) for x, y in earlier])
@@ -246,7 +242,7 @@ def _apply(
 def _end_epoch(backend: Backend, state: FDSState, *, settings: FDS) -> FDSState:
     xp = backend.xp
     moments = _this_epoch(state)
-    observed, seen_before = _moments.sizes(backend, moments) > 0, state.seen[:, None]
+    observed, seen_before = sizes(backend, moments) > 0, state.seen[:, None]
 
     def advance(running: Array, epoch: Array) -> Array:
         moved = settings.momentum * running + (1 - settings.momentum) * epoch
@@ -277,15 +273,15 @@ def _end_epoch(backend: Backend, state: FDSState, *, settings: FDS) -> FDSState:
     )
 
 
-def _statistics(backend: Backend, moments: BinMoments, probabilistic: bool) -> tuple[Array, Array]:
+def _statistics(backend: Backend, moments: Moments, probabilistic: bool) -> tuple[Array, Array]:
     """Each bin's mean and variance; if `probabilistic`, `[M | Q]` and V."""
-    size, mean = _moments.sizes(backend, moments), moments.origin + moments.offset
+    size, mean = sizes(backend, moments), moments.origin + moments.offset
     if not probabilistic:
-        return mean, _moments.divide(backend, moments.squares, size - 1)
+        return mean, divide(backend, moments.squares, size - 1)
     half = mean.shape[1] // 2
     noise = mean[:, half:]
-    uncertainty = _moments.divide(backend, noise, size)
-    var = _moments.divide(backend, moments.squares[:, :half] + (size - 1) * noise, size)
+    uncertainty = divide(backend, noise, size)
+    var = divide(backend, moments.squares[:, :half] + (size - 1) * noise, size)
     return backend.xp.concat([mean[:, :half], uncertainty], axis=1), var
 
 

@@ -1,22 +1,26 @@
 """Label distribution smoothing: loss weights from the smoothed density of the labels."""
 
 import math
-from typing import Any
+from typing import Any, Literal, cast
 
-from dualutils import _checks, _math
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import numerics, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.imbalance import _bins, _window
 
 
-def label_density(labels: Array, edges: Array, *, window: Array = None) -> Array:
+def label_density(labels: ArrayT | HostData, edges: Array, *, window: Array = None) -> ArrayT:
     """The float32 count of labels in each bin, convolved with `window` as if zeros lay beyond.
 
     >>> label_density([1, 3, 3, 3, 3, 3], [0, 1, 2, 3, 4], window=[0.5, 1, 0.5]).tolist()
     [0.5, 1.0, 3.0, 5.0]
     """
     backend, labels = _read_labels(labels)
-    return _density(backend, labels, edges=_bins.read_edges(edges), window=_read_window(window))
+    return cast(
+        ArrayT,
+        _density(backend, labels, edges=_bins.read_edges(edges), window=_read_window(window)),
+    )
 
 
 @formula()
@@ -28,13 +32,13 @@ def _density(
 
 
 def lds_weights(
-    labels: Array,
+    labels: ArrayT | HostData,
     edges: Array,
     *,
-    reweight: str = "sqrt_inv",
+    reweight: Literal["sqrt_inv", "inverse"] = "sqrt_inv",
     window: Array = None,
     clip: tuple[float, float] | None = None,
-) -> Array:
+) -> ArrayT:
     """A float32 loss weight for each label, higher where labels are rare, with a mean of 1.
 
     The count of each bin is clamped to `clip`, rooted for "sqrt_inv" (not for "inverse"),
@@ -44,13 +48,16 @@ def lds_weights(
     [0.625, 0.625, 0.625, 0.625, 2.5]
     """
     backend, labels = _read_labels(labels)
-    return _weights(
-        backend,
-        labels,
-        edges=_bins.read_edges(edges),
-        root=_checks.choice("reweight", reweight, ("sqrt_inv", "inverse")) == "sqrt_inv",
-        window=_read_window(window),
-        clip=_read_clip(clip),
+    return cast(
+        ArrayT,
+        _weights(
+            backend,
+            labels,
+            edges=_bins.read_edges(edges),
+            root=validation.choice("reweight", reweight, ("sqrt_inv", "inverse")) == "sqrt_inv",
+            window=_read_window(window),
+            clip=_read_clip(clip),
+        ),
     )
 
 
@@ -67,7 +74,7 @@ def _weights(
     xp = backend.xp
     ids = _bins.assign(backend, labels, edges)
     counts = backend.widen(_bins.count(backend, ids, len(edges) - 1))
-    clipped = _math.clip(backend, counts, *clip)
+    clipped = numerics.clip(backend, counts, *clip)
     density = _smooth(backend, xp.sqrt(clipped) if root else clipped, window)
     weights = xp.where(counts > 0, 1 / density, 0.0)
     weights = weights * (xp.sum(counts) / xp.sum(counts * weights))
@@ -82,7 +89,7 @@ def _smooth(backend: Backend, counts: Array, window: tuple[float, ...]) -> Array
 
 def _read_labels(labels: Array) -> tuple[Backend, Array]:
     backend, (values,) = dispatch(labels=labels)
-    _checks.require_real(backend, "labels", values)
+    validation.require_real(backend, "labels", values)
     _bins.require_no_nan(backend, "labels", labels)
     return backend, values
 
@@ -96,7 +103,7 @@ def _read_clip(clip: Any) -> tuple[float, float]:
         return 0.0, math.inf
     if not isinstance(clip, (tuple, list)) or len(clip) != 2:
         raise TypeError(f"clip must be a pair (low, high) or None, got {clip!r}")
-    low = _checks.number("clip[0]", clip[0], 0)
+    low = validation.number("clip[0]", clip[0], 0)
     if clip[1] == math.inf:
         return low, math.inf
-    return low, _checks.number("clip[1]", clip[1], low, above=low == 0)
+    return low, validation.number("clip[1]", clip[1], low, above=low == 0)

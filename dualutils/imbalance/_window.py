@@ -1,18 +1,20 @@
 """Smoothing windows, and convolution with them along the bins."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._protocol import Array
+from dualutils._core import validation
+from dualutils._core.types import Array
 from dualutils.imbalance import _bins
+
+WindowKind: TypeAlias = Literal["gaussian", "normal", "laplace", "triang"]
 
 
 def kernel_window(
-    kind: str = "gaussian", size: int = 5, sigma: float = 2.0, *, bins: int = 1
+    kind: WindowKind = "gaussian", size: int = 5, sigma: float = 2.0, *, bins: int = 1
 ) -> NDArray[np.float64]:
     """A symmetric window of `size` taps with a peak of 1. It is a setting, so always NumPy.
 
@@ -23,9 +25,9 @@ def kernel_window(
     >>> kernel_window("triang", 3).tolist()
     [0.5, 1.0, 0.5]
     """
-    kind = _checks.choice("kind", kind, ("gaussian", "normal", "laplace", "triang"))
+    kind = validation.choice("kind", kind, get_args(WindowKind))
     size, bins = _odd("size", size), _odd("bins", bins)
-    sigma = _checks.number("sigma", sigma, 0, above=True)
+    sigma = validation.number("sigma", sigma, 0, above=True)
     half = size // 2
     reach = int(4 * sigma + 0.5) if kind == "gaussian" else half
     offsets = np.arange(-reach, reach + 1)
@@ -43,7 +45,7 @@ def kernel_window(
 
 
 def _odd(name: str, value: Any) -> int:
-    if _checks.integer(name, value) % 2 == 0:
+    if validation.integer(name, value) % 2 == 0:
         raise ValueError(f"{name} must be odd, so that the window has a centre, got {value}")
     return int(value)
 

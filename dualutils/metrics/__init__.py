@@ -2,10 +2,18 @@
 
 from dualutils.metrics._binary import RealFakeResult, auroc, real_fake_accuracy
 from dualutils.metrics._ranking import TopK, topk, topk_accuracy, topk_correct
-from dualutils.metrics._streaming import Mean, RealFakeAccuracy, TopKAccuracy
+from dualutils.metrics._streaming import (
+    AccuracyState,
+    Mean,
+    MeanState,
+    RealFakeAccuracy,
+    TopKAccuracy,
+)
 
 __all__ = [
+    "AccuracyState",
     "Mean",
+    "MeanState",
     "RealFakeAccuracy",
     "RealFakeResult",
     "TopK",

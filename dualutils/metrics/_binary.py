@@ -1,24 +1,27 @@
 """Metrics for two classes, where label 0 is negative (real) and any other is positive (fake)."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
-from dualutils import _checks, _math
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import numerics, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 
 
-class RealFakeResult(NamedTuple):
+class RealFakeResult(NamedTuple, Generic[ArrayT]):
     """The result of `real_fake_accuracy`. The accuracy of an absent class is NaN."""
 
-    overall: Array
-    real: Array
-    fake: Array
-    real_count: Array
-    fake_count: Array
+    overall: ArrayT
+    real: ArrayT
+    fake: ArrayT
+    real_count: ArrayT
+    fake_count: ArrayT
 
 
-def real_fake_accuracy(logits: Array, labels: Array, *, mask: Array = None) -> RealFakeResult:
+def real_fake_accuracy(
+    logits: ArrayT | HostData, labels: Array, *, mask: Array = None
+) -> RealFakeResult[ArrayT]:
     """Accuracy overall and on each class, where class 0 is real and all others are fake.
 
     A sample is predicted fake when `softmax(logits)[0] <= 0.5`, and is wrong when that is NaN.
@@ -34,7 +37,7 @@ def real_fake_accuracy(logits: Array, labels: Array, *, mask: Array = None) -> R
 @formula()
 def _real_fake(backend: Backend, logits: Array, labels: Array, mask: Array) -> RealFakeResult:
     counts = count_hits(backend, logits, labels, mask)
-    accuracy = _math.fraction(backend, counts[:3], counts[3:])
+    accuracy = numerics.fraction(backend, counts[:3], counts[3:])
     return RealFakeResult(accuracy[0], accuracy[1], accuracy[2], counts[4], counts[5])
 
 
@@ -44,10 +47,10 @@ def read_batch(
     backend, (logits, labels, mask, state) = dispatch(
         logits=logits, labels=labels, mask=mask, state=state
     )
-    shape = _checks.sample_shape(backend, logits, min_classes=2)
-    _checks.require_real(backend, "labels", labels)
-    labels = _checks.per_sample("labels", labels, shape)
-    return backend, state, logits, labels, _checks.sample_mask(backend, mask, shape)
+    shape = validation.sample_shape(backend, logits, min_classes=2)
+    validation.require_real(backend, "labels", labels)
+    labels = validation.per_sample("labels", labels, shape)
+    return backend, state, logits, labels, validation.sample_mask(backend, mask, shape)
 
 
 def count_hits(backend: Backend, logits: Array, labels: Array, mask: Array) -> Array:
@@ -57,15 +60,15 @@ def count_hits(backend: Backend, logits: Array, labels: Array, mask: Array) -> A
     odds = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
     # Both comparisons are false for NaN, so such a sample is wrong whatever its label.
     for_real, for_fake = odds[..., 0], xp.sum(odds[..., 1:], axis=-1)
-    everyone = _math.counted(backend, labels, mask)
+    everyone = numerics.mask_or_ones(backend, labels, mask)
     real, fake = everyone & (labels == 0), everyone & (labels != 0)
     real_hit, fake_hit = real & (for_real > for_fake), fake & (for_real <= for_fake)
-    return _math.count_each(
+    return numerics.count_each(
         backend, [real_hit | fake_hit, real_hit, fake_hit, everyone, real, fake]
     )
 
 
-def auroc(scores: Array, labels: Array, *, mask: Array = None) -> Array:
+def auroc(scores: ArrayT | HostData, labels: Array, *, mask: Array = None) -> ArrayT:
     """The exact area under the ROC curve: the chance that a positive outranks a negative.
 
     Ties count one half, NaN scores rank last, and the result is NaN if a class is absent.
@@ -74,20 +77,22 @@ def auroc(scores: Array, labels: Array, *, mask: Array = None) -> Array:
     0.875
     """
     backend, (scores, labels, mask) = dispatch(scores=scores, labels=labels, mask=mask)
-    _checks.require_real(backend, "scores", scores)
-    _checks.require_real(backend, "labels", labels)
+    validation.require_real(backend, "scores", scores)
+    validation.require_real(backend, "labels", labels)
     if scores.ndim == labels.ndim + 1 and scores.shape[-1] == 1:
         scores = scores[..., 0]
     shape = tuple(scores.shape)
-    labels = _checks.per_sample("labels", labels, shape)
-    return _auroc(backend, scores, labels, _checks.sample_mask(backend, mask, shape))
+    labels = validation.per_sample("labels", labels, shape)
+    return cast(
+        ArrayT, _auroc(backend, scores, labels, validation.sample_mask(backend, mask, shape))
+    )
 
 
 @formula()
 def _auroc(backend: Backend, scores: Array, labels: Array, mask: Array) -> Array:
     xp = backend.xp
     size = math.prod(scores.shape)
-    everyone = _math.counted(backend, labels, mask)
+    everyone = numerics.mask_or_ones(backend, labels, mask)
     scores = xp.reshape(backend.stop_gradient(scores), (size,))
     order = backend.top_indices(scores, size)
     ranked = backend.take_rows(scores, order)

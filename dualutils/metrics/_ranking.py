@@ -1,29 +1,30 @@
 """Top-k selection and accuracy. Ties go to the lowest index, and NaN ranks last."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
-from dualutils import _checks, _math
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import numerics, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 
 
-class TopK(NamedTuple):
+class TopK(NamedTuple, Generic[ArrayT]):
     """The result of `topk`."""
 
-    values: Array
-    indices: Array
+    values: ArrayT
+    indices: ArrayT
 
 
-def topk(x: Array, k: int) -> TopK:
+def topk(x: ArrayT | HostData, k: int) -> TopK[ArrayT]:
     """The k largest entries along the last axis, largest first. `values` is differentiable.
 
     >>> topk([2.0, float("nan"), 7.0, 2.0], 3).indices.tolist()
     [2, 0, 3]
     """
     backend, (x,) = dispatch(x=x)
-    _checks.require_real(backend, "x", x)
-    k = _checks.integer("k", k, minimum=0)
+    validation.require_real(backend, "x", x)
+    k = validation.integer("k", k, minimum=0)
     if x.ndim == 0 or k > x.shape[-1]:
         raise ValueError(
             f"x must have at least k={k} entries on its last axis, got {tuple(x.shape)}"
@@ -37,14 +38,14 @@ def _topk(backend: Backend, x: Array, *, k: int) -> TopK:
     return TopK(backend.take_along(x, indices), indices)
 
 
-def topk_correct(logits: Array, labels: Array, k: int = 1) -> Array:
+def topk_correct(logits: ArrayT | HostData, labels: Array, k: int = 1) -> ArrayT:
     """Whether each label is among the k highest of its `(..., C)` logits.
 
     >>> topk_correct([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]], [2, 2], k=2).tolist()
     [True, False]
     """
     backend, _, logits, labels, _ = read_batch(None, logits, labels, None)
-    return _correct(backend, logits, labels, k=_checks.integer("k", k))
+    return cast(ArrayT, _correct(backend, logits, labels, k=validation.integer("k", k)))
 
 
 @formula(per_sample=True)
@@ -53,8 +54,8 @@ def _correct(backend: Backend, logits: Array, labels: Array, *, k: int) -> Array
 
 
 def topk_accuracy(
-    logits: Array, labels: Array, k: int | Sequence[int] = 1, *, mask: Array = None
-) -> Array:
+    logits: ArrayT | HostData, labels: Array, k: int | Sequence[int] = 1, *, mask: Array = None
+) -> ArrayT:
     """The fraction of labels among their k highest logits: a scalar, or one for each of several k.
 
     >>> topk_accuracy([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]], [2, 0], k=(1, 2)).tolist()
@@ -62,7 +63,7 @@ def topk_accuracy(
     """
     backend, _, logits, labels, mask = read_batch(None, logits, labels, mask)
     single = not isinstance(k, (tuple, list, range))
-    return _accuracy(backend, logits, labels, mask, ks=read_ks(k), single=single)
+    return cast(ArrayT, _accuracy(backend, logits, labels, mask, ks=read_ks(k), single=single))
 
 
 @formula()
@@ -76,14 +77,14 @@ def _accuracy(
     single: bool,
 ) -> Array:
     counts = count_hits(backend, logits, labels, mask, ks)
-    return _math.fraction(backend, counts[0] if single else counts[:-1], counts[-1])
+    return numerics.fraction(backend, counts[0] if single else counts[:-1], counts[-1])
 
 
 def read_ks(k: Any) -> tuple[int, ...]:
     ks = k if isinstance(k, (tuple, list, range)) else (k,)
     if len(ks) == 0:
         raise ValueError(f"k must hold at least one integer, got {k!r}")
-    return tuple([_checks.integer("k", each) for each in ks])
+    return tuple([validation.integer("k", each) for each in ks])
 
 
 def read_batch(
@@ -92,10 +93,10 @@ def read_batch(
     backend, (logits, ids, counted, state) = dispatch(
         logits=logits, labels=labels, mask=mask, state=state
     )
-    shape = _checks.sample_shape(backend, logits)
-    ids = _checks.sample_ids(backend, "labels", ids, shape)
-    counted = _checks.sample_mask(backend, counted, shape)
-    _checks.require_in_range(backend, "labels", labels, logits.shape[-1], mask)
+    shape = validation.sample_shape(backend, logits)
+    ids = validation.sample_ids(backend, "labels", ids, shape)
+    counted = validation.sample_mask(backend, counted, shape)
+    validation.require_in_range(backend, "labels", labels, logits.shape[-1], mask)
     return backend, state, logits, ids, counted
 
 
@@ -104,7 +105,7 @@ def _hits(
 ) -> list[Array]:
     logits = backend.stop_gradient(logits)
     classes = logits.shape[-1]
-    labels, valid = _math.safe_ids(labels, classes)
+    labels, valid = numerics.safe_ids(labels, classes)
     index = labels[..., None]
     value = backend.take_along(logits, index)
     valid = valid & (value == value)[..., 0]  # A NaN at the label is wrong for every k.
@@ -119,4 +120,4 @@ def count_hits(
 ) -> Array:
     """The correct samples for each k, then all samples."""
     hits = _hits(backend, logits, labels, mask, ks)
-    return _math.count_each(backend, [*hits, _math.counted(backend, labels, mask)])
+    return numerics.count_each(backend, [*hits, numerics.mask_or_ones(backend, labels, mask)])

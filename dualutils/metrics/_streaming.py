@@ -7,19 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualutils import _checks, _math, _replicas, _state, _tally
-from dualutils._dispatch import backend_of, dispatch, formula
-from dualutils._protocol import Across, Array, Backend, Replicas
+from dualutils._core import collectives, numerics, states, tallies, validation
+from dualutils._core.backends import backend_of
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Across, Array, Replicas
 from dualutils.metrics import _binary, _ranking
 
 
 class MeanState(NamedTuple):
+    """The state of `Mean`: a compensated sum, and an exact count."""
+
     total: Array
     lost: Array  # What rounding has dropped from `total`.
     tally: Array
 
 
 class AccuracyState(NamedTuple):
+    """The state of `TopKAccuracy` and `RealFakeAccuracy`: exact counts."""
+
     tally: Array
 
 
@@ -36,7 +42,7 @@ class Mean:
     def init(self, like: Array = None) -> MeanState:
         """An empty state: NumPy until the first update moves it, or on `like`'s device."""
         total, lost = np.zeros((), np.float32), np.zeros((), np.float32)
-        return _state.place(MeanState(total, lost, _tally.zeros()), like)
+        return states.place(MeanState(total, lost, tallies.zeros()), like)
 
     def update(
         self, state: MeanState, values: Array, *, mask: Array = None, across: Across = None
@@ -44,9 +50,9 @@ class Mean:
         """Add a batch of values of any shape; with `across`, every replica's batch."""
         self._check("state", state)
         backend, (values, mask, state) = dispatch(values=values, mask=mask, state=state)
-        _checks.require_real(backend, "values", values)
-        mask = _checks.sample_mask(backend, mask, tuple(values.shape))
-        replicas = _replicas.find(backend, across, values)
+        validation.require_real(backend, "values", values)
+        mask = validation.sample_mask(backend, mask, tuple(values.shape))
+        replicas = collectives.find(backend, across, values)
         return _add_values(backend, state, values, mask, replicas=replicas)
 
     def merge(self, a: MeanState, b: MeanState) -> MeanState:
@@ -58,19 +64,19 @@ class Mean:
 
     def _merge_stacked(self, backend: Backend, a: MeanState, b: MeanState) -> MeanState:
         """Merge many states at once, stacked on a last axis. `distributed.sync` looks for this."""
-        _checks.require_state("state", a, MeanState)
-        _require_one_replica("state", a.tally[..., 0], (2,), self)
+        validation.require_state("state", a, MeanState)
+        states.require_shape("state", a.tally[..., 0], (2,), self)
         return _merge_means(backend, a, b)
 
     def _check(self, name: str, state: MeanState) -> None:
-        _checks.require_state(name, state, MeanState)
-        _require_one_replica(name, state.tally, (2,), self)
+        validation.require_state(name, state, MeanState)
+        states.require_shape(name, state.tally, (2,), self)
 
     def compute(self, state: MeanState) -> float:
         """The mean so far, NaN over nothing. Waits for the device."""
         self._check("state", state)
         total, lost = (float(backend_of(x).to_numpy(x)) for x in (state.total, state.lost))
-        return _ratio(total + lost, _tally.read(state.tally))
+        return _ratio(total + lost, tallies.read(state.tally))
 
 
 @formula()
@@ -82,21 +88,21 @@ def _add_values(
     if mask is None:
         size = xp.full((), math.prod(values.shape), device=backend.device(values))
     else:
-        values, size = xp.where(mask, values, 0.0), _math.count(backend, mask)
-    total, size = _replicas.total(backend, [xp.sum(values), size], replicas)
+        values, size = xp.where(mask, values, 0.0), numerics.count(backend, mask)
+    total, size = collectives.total(backend, [xp.sum(values), size], replicas)
     lost = state.lost
     if total.dtype != xp.float32:
         # The state has one dtype whatever it has seen, so that any two can be synced.
         exact, total = total, xp.astype(total, xp.float32)
         lost = lost + xp.astype(xp.where(xp.isfinite(total), exact - total, 0.0), xp.float32)
     total, lost = _compensated_sum(backend, state.total, total, lost)
-    return MeanState(total, lost, _tally.add(backend, state.tally, size))
+    return MeanState(total, lost, tallies.add(backend, state.tally, size))
 
 
 @formula()
 def _merge_means(backend: Backend, a: MeanState, b: MeanState) -> MeanState:
     total, lost = _compensated_sum(backend, a.total, b.total, a.lost + b.lost)
-    return MeanState(total, lost, _tally.merge(backend, a.tally, b.tally))
+    return MeanState(total, lost, tallies.merge(backend, a.tally, b.tally))
 
 
 def _compensated_sum(backend: Backend, a: Array, b: Array, lost: Array) -> tuple[Array, Array]:
@@ -121,7 +127,7 @@ class _Accuracy:
 
     def init(self, like: Array = None) -> AccuracyState:
         """An empty state: NumPy until the first update moves it, or on `like`'s device."""
-        return _state.place(AccuracyState(_tally.zeros(self._size())), like)
+        return states.place(AccuracyState(tallies.zeros(self._size())), like)
 
     def merge(self, a: AccuracyState, b: AccuracyState) -> AccuracyState:
         """The state that has seen the batches of both."""
@@ -129,23 +135,23 @@ class _Accuracy:
         return _merge_counts(backend, a, b)
 
     def _merge_stacked(self, backend: Backend, a: AccuracyState, b: AccuracyState) -> AccuracyState:
-        _checks.require_state("state", a, AccuracyState)
-        _require_one_replica("state", a.tally[..., 0], (2, self._size()), self)
+        validation.require_state("state", a, AccuracyState)
+        states.require_shape("state", a.tally[..., 0], (2, self._size()), self)
         return _merge_counts(backend, a, b)
 
     def _checked(self, name: str, state: AccuracyState) -> AccuracyState:
-        _checks.require_state(name, state, AccuracyState)
-        _require_one_replica(name, state.tally, (2, self._size()), self)
+        validation.require_state(name, state, AccuracyState)
+        states.require_shape(name, state.tally, (2, self._size()), self)
         return state
 
     def _read(self, state: AccuracyState) -> list[int]:
-        counts: list[int] = _tally.read(self._checked("state", state).tally)
+        counts: list[int] = tallies.read(self._checked("state", state).tally)
         return counts
 
 
 @formula()
 def _merge_counts(backend: Backend, a: AccuracyState, b: AccuracyState) -> AccuracyState:
-    return AccuracyState(_tally.merge(backend, a.tally, b.tally))
+    return AccuracyState(tallies.merge(backend, a.tally, b.tally))
 
 
 @dataclass(frozen=True)
@@ -161,7 +167,7 @@ class TopKAccuracy(_Accuracy):
     k: int | Sequence[int] = (1, 5)
 
     def __post_init__(self) -> None:
-        _checks.settle(self, k=_ranking.read_ks(self.k))
+        validation.set_fields(self, k=_ranking.read_ks(self.k))
 
     def _size(self) -> int:
         return len(_ranking.read_ks(self.k)) + 1
@@ -177,7 +183,7 @@ class TopKAccuracy(_Accuracy):
     ) -> AccuracyState:
         """Add a batch; with `across`, every replica's batch."""
         backend, *batch = _ranking.read_batch(self._checked("state", state), logits, labels, mask)
-        replicas = _replicas.find(backend, across, *batch[1:])
+        replicas = collectives.find(backend, across, *batch[1:])
         return _add_topk(backend, *batch, ks=_ranking.read_ks(self.k), replicas=replicas)
 
     def compute(self, state: AccuracyState) -> dict[str, float]:
@@ -219,7 +225,9 @@ class RealFakeAccuracy(_Accuracy):
     ) -> AccuracyState:
         """Add a batch; with `across`, every replica's batch."""
         backend, *batch = _binary.read_batch(self._checked("state", state), logits, labels, mask)
-        return _add_real_fake(backend, *batch, replicas=_replicas.find(backend, across, *batch[1:]))
+        return _add_real_fake(
+            backend, *batch, replicas=collectives.find(backend, across, *batch[1:])
+        )
 
     def compute(self, state: AccuracyState) -> dict[str, float]:
         """The fields of `RealFakeResult`, as Python numbers. Waits for the device."""
@@ -238,17 +246,8 @@ def _add_real_fake(
 def _add_counts(
     backend: Backend, state: AccuracyState, counts: Array, replicas: Replicas
 ) -> AccuracyState:
-    (counts,) = _replicas.total(backend, [counts], replicas)
-    return AccuracyState(_tally.add(backend, state.tally, counts))
-
-
-def _require_one_replica(name: str, tally: Array, shape: tuple[int, ...], metric: object) -> None:
-    if tuple(tally.shape[1:]) == shape:
-        raise ValueError(
-            f"{name} has a leading axis of {tally.shape[0]} replicas, as pmap returns it. Pass one "
-            "of them if it was updated with across=, and otherwise merge them one by one"
-        )
-    _state.require_shape(name, tally, shape, metric)
+    (counts,) = collectives.total(backend, [counts], replicas)
+    return AccuracyState(tallies.add(backend, state.tally, counts))
 
 
 def _ratio(part: float, whole: int) -> float:

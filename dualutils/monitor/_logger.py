@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import dualutils as du
-from dualutils._files import StrPath, as_path
+from dualutils._core.files import StrPath, as_path
 
 FILE_ONLY = "dualutils_file_only"
 """A record with this attribute set skips the console, where a bar already shows it."""

@@ -1,14 +1,20 @@
-"""A running summary of one scalar."""
+"""A running summary of one scalar, in one process or over all of them."""
 
+import json
 import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
-from dualutils import _checks
-from dualutils._protocol import Array
+import numpy as np
+
+import dualutils as du
+from dualutils._core import validation
+from dualutils._core.types import Array
 from dualutils.monitor._scalars import Scalar, finish_reading, has_arrived, readers, start_reading
+
+_Meter = TypeVar("_Meter", bound="Meter")
 
 
 class Meter:
@@ -25,7 +31,7 @@ class Meter:
     """
 
     def __init__(self, window: int = 20) -> None:
-        self._recent: deque[float] = deque(maxlen=_checks.integer("window", window))
+        self._recent: deque[float] = deque(maxlen=validation.integer("window", window))
         self._pending: deque[tuple[Scalar, Scalar]] = deque()
         self.reset()
 
@@ -112,7 +118,7 @@ class Meter:
         while self._pending and (wait or all(map(has_arrived, self._pending[0]))):
             value, n = map(finish_reading, self._pending[0])
             self._pending.popleft()
-            if _checks.number("n", n, 0) > 0:
+            if validation.number("n", n, 0) > 0:
                 self._recent.append(value)
                 self._total += value * n
                 self._count += n
@@ -138,4 +144,16 @@ class Meter:
 
 def read_weight(n: float | Array) -> Scalar:
     weight = start_reading("n", n)
-    return _checks.number("n", weight, 0) if isinstance(weight, float) else weight
+    return validation.number("n", weight, 0) if isinstance(weight, float) else weight
+
+
+def join_by_name(meters: dict[str, _Meter], new_meter: Callable[[], _Meter]) -> None:
+    """Give each meter the total and count of all processes, adding those that only others have."""
+    # One line of JSON from each process carries the names too, and every bit of a float64.
+    line = json.dumps({name: meter._own_sums() for name, meter in meters.items()}) + "\n"
+    lines = du.distributed.gather(np.frombuffer(line.encode(), np.uint8)).tobytes().splitlines()
+    processes = [json.loads(each) for each in lines]
+    for name in dict.fromkeys(name for sums in processes for name in sums):
+        if name not in meters:
+            meters[name] = new_meter()
+        meters[name]._join([sums[name] for sums in processes if name in sums])

@@ -1,12 +1,12 @@
 """How fast a loop runs, and how much device memory it has needed."""
 
-import sys
 from collections.abc import Iterable
 from datetime import timedelta
 from time import perf_counter
 from typing import Any
 
-from dualutils._probes import probes_for
+from dualutils._core.backends import imported_frameworks
+from dualutils._core.probes import probes_for
 from dualutils.monitor._meter import Meter
 
 
@@ -54,5 +54,5 @@ def clock(seconds: float) -> str:
 
 def peak_mebibytes() -> float | None:
     """The peak of the frameworks that are already using an accelerator, if any is."""
-    peaks = [probes_for(name).peak_memory() for name in ("torch", "jax") if sys.modules.get(name)]
+    peaks = [probes_for(name).peak_memory() for name in imported_frameworks()]
     return sum(filter(None, peaks)) / 2**20 or None

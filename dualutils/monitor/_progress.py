@@ -8,13 +8,12 @@ from typing import Any, Self, TypeVar
 from tqdm import tqdm
 
 import dualutils as du
-from dualutils import _checks
-from dualutils._protocol import Array
+from dualutils._core import validation
+from dualutils._core.types import Array
 from dualutils.monitor._logger import FILE_ONLY, get_logger
-from dualutils.monitor._meter import Meter, read_weight
+from dualutils.monitor._meter import Meter, join_by_name, read_weight
 from dualutils.monitor._pace import Pace, clock, length, peak_mebibytes
 from dualutils.monitor._scalars import start_reading
-from dualutils.monitor._sync import join_by_name
 
 _Item = TypeVar("_Item")
 
@@ -30,7 +29,7 @@ class Progress:
     """
 
     def __init__(self, *, window: int = 20) -> None:
-        self._window = _checks.integer("window", window)
+        self._window = validation.integer("window", window)
         self.meters: dict[str, Meter] = {}
 
     def update(self, /, n: float | Array = 1, **values: float | Array) -> None:
@@ -57,9 +56,9 @@ class Progress:
         """
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"iterable must be iterable, got {type(iterable).__name__}")
-        _checks.require_type("description", description, str)
-        total = length(iterable) if total is None else _checks.integer("total", total, minimum=0)
-        return self._track(iterable, description, _checks.integer("every", every), total)
+        validation.require_type("description", description, str)
+        total = length(iterable) if total is None else validation.integer("total", total, minimum=0)
+        return self._track(iterable, description, validation.integer("every", every), total)
 
     def synced(self) -> Self:
         """A copy whose `mean`, `total` and `count` cover all processes, which must all call this.

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dualutils._dispatch import backend_of, is_array
-from dualutils._probes import Reading, probes_for
+from dualutils._core.backends import backend_of, is_array
+from dualutils._core.probes import Reading, probes_for
 
 Scalar = float | Reading
 

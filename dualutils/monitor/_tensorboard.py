@@ -3,16 +3,18 @@
 import math
 import os
 import time
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 import dualutils as du
-from dualutils import _checks
-from dualutils._dispatch import dispatch, missing_extra
-from dualutils._files import StrPath
-from dualutils._protocol import Array
+from dualutils._core import validation
+from dualutils._core.backends import missing_extra
+from dualutils._core.dispatch import dispatch
+from dualutils._core.files import StrPath
+from dualutils._core.images import Layout, read_layout
+from dualutils._core.types import Array
 from dualutils.monitor._logger import as_directory
 from dualutils.monitor._scalars import finish_reading, start_reading
 
@@ -63,15 +65,13 @@ class TensorBoard:
         *,
         columns: int | None = None,
         value_range: tuple[float, float] = (-1, 1),
-        layout: Literal["NCHW", "NHWC"] | None = None,
+        layout: Layout | None = None,
     ) -> None:
         """Record a batch as one grid. It is uint8, or floats in `value_range`."""
-        from dualutils.generative import _pixels
-
         if self._accepts(name):
-            pixels = _pixels.to_uint8(images, value_range=value_range)
-            layout = _pixels.read_layout(pixels, layout)
-            grid = du.to_numpy(_pixels.image_grid(pixels, columns, layout=layout))
+            pixels = du.generative.to_uint8(images, value_range=value_range)
+            layout = read_layout(pixels, layout)
+            grid = du.to_numpy(du.generative.image_grid(pixels, columns, layout=layout))
             self._open().add_image(name, grid, _read_step(step), dataformats=layout[1:])
 
     def stats(self, name: str, array: Array, step: int | Array) -> None:
@@ -101,7 +101,7 @@ class TensorBoard:
         self.close()
 
     def _accepts(self, name: str) -> bool:
-        _checks.require_type("name", name, str)
+        validation.require_type("name", name, str)
         return self._was_main and du.distributed.is_main()
 
     def _open(self) -> Any:
@@ -124,7 +124,7 @@ def _read_step(step: int | Array) -> int:
 def _read_values(array: Array) -> NDArray[np.float64]:
     with du.use_backend("numpy"):
         backend, (array,) = dispatch(array=array)
-    _checks.require_real(backend, "array", array)
+    validation.require_real(backend, "array", array)
     return backend.to_numpy(array).astype(np.float64).ravel()
 
 

@@ -1,20 +1,17 @@
 """A run's settings, as JSON that people can read and edit."""
 
-import argparse
-import dataclasses
 import enum
 import json
 import os
 import re
-import types
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
-from dualutils import _tree
-from dualutils._arrays import to_numpy
-from dualutils._dispatch import framework_of, is_array
-from dualutils._files import StrPath, as_path, atomic_write
+from dualutils._core import trees
+from dualutils._core.arrays import to_numpy
+from dualutils._core.backends import framework_of, is_array
+from dualutils._core.files import StrPath, as_path, atomic_write
 
 CONFIG_NAME = "config.json"
 
@@ -47,19 +44,21 @@ def save_config(directory: StrPath, config: Any) -> Path:
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, (argparse.Namespace, types.SimpleNamespace)):
-        return vars(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    return value if isinstance(value, Mapping) else None
+    """The children of a container that names them, static ones too. None for anything else."""
+    named = trees.is_record(value) or isinstance(value, Mapping) or hasattr(value, "_fields")
+    # JAX opens a partial function or a module, but a config wants its text.
+    if not named and (callable(value) or isinstance(value, Sequence)):
+        return None
+    opened = trees.open_node(value)
+    if opened is None:
+        return None
+    return dict(zip(opened[0], opened[1], strict=True)) | trees.static_fields(value, opened[0])
 
 
-def _to_json(value: Any, path: _tree.Path) -> Any:
-    name = _tree.describe("config", path)
+def _to_json(value: Any, path: trees.Path) -> Any:
+    name = trees.describe("config", path)
     if len(path) > _MAX_DEPTH:
-        raise ValueError(f"{_tree.describe('config', path[:2])} is too deep, or holds itself")
+        raise ValueError(f"{trees.describe('config', path[:2])} is too deep, or holds itself")
     if isinstance(value, enum.Enum):
         return _to_json(value.value, path)
     if is_array(value):
@@ -85,7 +84,7 @@ def _to_json(value: Any, path: _tree.Path) -> Any:
     return str(value)
 
 
-def _to_key(key: Any, path: _tree.Path) -> str:
+def _to_key(key: Any, path: trees.Path) -> str:
     plain = _to_json(key, (*path, key))
     return plain if isinstance(plain, str) else json.dumps(plain)
 

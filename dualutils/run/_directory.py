@@ -4,8 +4,8 @@ import os
 import shutil
 from pathlib import Path
 
-from dualutils import _checks
-from dualutils._files import StrPath, as_path
+from dualutils._core import validation
+from dualutils._core.files import StrPath, as_path
 from dualutils.run._config import CONFIG_NAME
 
 
@@ -23,7 +23,7 @@ def prepare_directory(path: StrPath, *, overwrite: bool = False, resume: bool = 
     True
     """
     folder = as_path("path", path)
-    overwrite, resume = _checks.flag("overwrite", overwrite), _checks.flag("resume", resume)
+    overwrite, resume = validation.flag("overwrite", overwrite), validation.flag("resume", resume)
     if overwrite and resume:
         raise ValueError("overwrite deletes the run that resume would continue; pass only one")
     if os.path.lexists(folder) and not folder.is_dir():

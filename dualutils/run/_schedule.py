@@ -6,9 +6,9 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dualutils import _checks
-from dualutils._dispatch import dispatch
-from dualutils._protocol import Array
+from dualutils._core import validation
+from dualutils._core.dispatch import dispatch
+from dualutils._core.types import Array
 
 
 def step_schedule(
@@ -23,10 +23,10 @@ def step_schedule(
     >>> [schedule(step) for step in range(5)]
     [1.0, 1.0, 0.5, 0.5, 0.25]
     """
-    base, factor = _checks.number("base", base), _checks.number("factor", factor, 0)
+    base, factor = validation.number("base", base), validation.number("factor", factor, 0)
     if isinstance(milestones, str) or not isinstance(milestones, Iterable):
         raise TypeError(f"milestones must be a sequence of steps, got {milestones!r}")
-    steps = sorted(_checks.integer(f"milestones[{i}]", m, 0) for i, m in enumerate(milestones))
+    steps = sorted(validation.integer(f"milestones[{i}]", m, 0) for i, m in enumerate(milestones))
     rates = [base * factor**passed for passed in range(len(steps) + 1)]
     # Unlike a closure, a partial pickles. Unlike an object, it adds nothing to LambdaLR's state.
     return functools.partial(_rate_at, tuple(steps), tuple(rates))
@@ -36,7 +36,7 @@ def _rate_at(milestones: tuple[int, ...], rates: tuple[float, ...], step: Array)
     if isinstance(step, numbers.Real):
         return rates[bisect.bisect_right(milestones, float(step))]
     backend, (step,) = dispatch(step=step)
-    _checks.require_kind(backend, "step", step, "int", "float")
+    validation.require_kind(backend, "step", step, "int", "float")
     xp = backend.xp
     rate = xp.full_like(step, rates[0], dtype=xp.float32)
     for milestone, later in zip(milestones, rates[1:], strict=True):

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from dualutils import _checks
-from dualutils._arrays import convert
-from dualutils._dispatch import BACKENDS, chosen_backend, load_backend, load_hooks
+from dualutils._core import validation
+from dualutils._core.arrays import convert
+from dualutils._core.backends import BACKENDS, chosen_backend, load_hooks
 
 
 class Seeding(Protocol):
@@ -30,7 +30,7 @@ class Seeding(Protocol):
 
 
 def _hooks(name: str) -> Seeding:
-    hooks: Seeding = load_hooks(load_backend(name), "seeding")
+    hooks: Seeding = load_hooks(name, "seeding")
     return hooks
 
 
@@ -49,10 +49,10 @@ def seed_everything(seed: int, *, deterministic: bool = False) -> None:
     >>> round(random.random(), 4)
     0.8444
     """
-    seed = _checks.integer("seed", seed, minimum=0)
+    seed = validation.integer("seed", seed, minimum=0)
     if seed >= 2**32:
         raise ValueError(f"seed must be below 2**32, got {seed}")
-    deterministic = _checks.flag("deterministic", deterministic)
+    deterministic = validation.flag("deterministic", deterministic)
     random.seed(seed)
     for hooks in _in_use().values():
         hooks.seed(seed)
@@ -65,7 +65,7 @@ def worker_init_fn(worker_id: int) -> None:
 
     Both get `torch.initial_seed() % 2**30 + worker_id`.
     """
-    worker_id = _checks.integer("worker_id", worker_id, minimum=0)
+    worker_id = validation.integer("worker_id", worker_id, minimum=0)
     seeds = [seed for hooks in _in_use().values() if (seed := hooks.loader_seed()) is not None]
     if not seeds:
         raise RuntimeError("worker_init_fn is for torch's DataLoader, but torch is not imported")

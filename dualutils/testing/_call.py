@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _tree
-from dualutils._dispatch import backend_of, is_array, load_backend, use_backend
-from dualutils._probes import probes_for
-from dualutils._protocol import Array, Tree
-from dualutils.testing._compare import leaves_of
+from dualutils._core import trees
+from dualutils._core.backends import backend_of, is_array, load_backend, use_backend
+from dualutils._core.probes import probes_for
+from dualutils._core.types import Array, Tree
 
 _NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.complex128): np.complex64}
 
@@ -34,7 +33,7 @@ class Call:
     ) -> None:
         self._function, self.arguments = function, arguments
         self._backend, self._like = load_backend(backend), like
-        leaves = _tree.flatten(arguments[:varied])
+        leaves = trees.flatten(arguments[:varied])
         self.floats = {path: leaf for path, leaf in leaves.items() if is_float_array(leaf)}
 
     def result(self) -> Tree:
@@ -46,7 +45,7 @@ class Call:
         The weights are random, because a plain sum hides the gradient of a softmax or a
         normalisation. They depend only on a result's path and shape, so all backends share them.
         """
-        results = leaves_of(self._run(dict(zip(self.floats, floats, strict=True))))
+        results = trees.flatten(self._run(dict(zip(self.floats, floats, strict=True))))
         terms = [
             self._backend.xp.sum(self._backend.widen(y) * self._place(path, _weights(path, y)))
             for path, y in results.items()
@@ -56,23 +55,23 @@ class Call:
             raise ValueError("grad=True needs fn to return a floating-point array, but it has none")
         return sum(terms[1:], terms[0])
 
-    def gradients(self) -> dict[_tree.Path, Array]:
+    def gradients(self) -> dict[trees.Path, Array]:
         """The gradient of `objective` for each float argument, by its path."""
         floats = [self._place(path, x) for path, x in self.floats.items()]
         found = probes_for(self._backend.name).gradients(self.objective, floats)
         return dict(zip(self.floats, found, strict=True))
 
-    def _run(self, given: dict[_tree.Path, Array]) -> Tree:
-        def argument(path: _tree.Path, leaf: Any) -> Any:
+    def _run(self, given: dict[trees.Path, Array]) -> Tree:
+        def argument(path: trees.Path, leaf: Any) -> Any:
             if path in given:
                 return given[path]
             return self._place(path, leaf) if is_array(leaf) else leaf
 
         with use_backend(self._backend.name):
-            return self._function(*_tree.map_leaves(argument, self.arguments))
+            return self._function(*trees.map_leaves(argument, self.arguments))
 
-    def _place(self, path: _tree.Path, values: NDArray[Any]) -> Array:
-        array = self._backend.adopt(_tree.describe("args", path), np.array(values))
+    def _place(self, path: trees.Path, values: NDArray[Any]) -> Array:
+        array = self._backend.adopt(trees.describe("args", path), np.array(values))
         return array if self._like is None else self._backend.move(array, self._like)
 
 
@@ -86,7 +85,9 @@ def _as_host(name: str, node: Tree) -> Tree:
         return narrow(backend_of(node).to_numpy(node))
     if _is_list_of_numbers(node) or hasattr(node, "__array__"):
         return narrow(load_backend("numpy").adopt(name, node))
-    opened = _tree.open_node(node)
+    if trees.is_record(node) and not any(map(is_array, trees.flatten(node).values())):
+        return node  # Settings, whose lists of numbers are not data.
+    opened = trees.open_node(node)
     if opened is None:
         return node
     keys, children, rebuild = opened
@@ -110,6 +111,6 @@ def is_float_array(leaf: Any) -> bool:
     return is_array(leaf) and backend_of(leaf).kind(leaf) == "float"
 
 
-def _weights(path: _tree.Path, result: Array) -> NDArray[np.float32]:
+def _weights(path: trees.Path, result: Array) -> NDArray[np.float32]:
     random = np.random.default_rng(zlib.crc32(repr(path).encode()))
     return random.uniform(0.5, 1.5, tuple(result.shape)).astype(np.float32)

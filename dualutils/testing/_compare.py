@@ -1,6 +1,5 @@
 """Comparing two trees, leaf by leaf, whatever their backends."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks, _tree
-from dualutils._dispatch import backend_of, is_array, load_backend
-from dualutils._probes import probes_for
-from dualutils._protocol import Tree
-from dualutils._table import format_table
+from dualutils._core import trees, validation
+from dualutils._core.backends import backend_of, is_array, load_backend
+from dualutils._core.terminal import format_table
+from dualutils._core.transfers import transfer_of
+from dualutils._core.types import Tree
 
 RTOL, ATOL = 1e-4, 1e-5
 
@@ -49,7 +48,7 @@ class Report:
     def __repr__(self) -> str:
         rows = [
             [
-                _tree.describe("", leaf.path) or "(root)",
+                trees.describe("", leaf.path) or "(root)",
                 f"{leaf.error:.3g}",
                 f"{leaf.relative_error:.3g}",
                 leaf.problem or "ok",
@@ -73,8 +72,8 @@ def compare(a: Tree, b: Tree, *, rtol: float = RTOL, atol: float = ATOL) -> Repo
     ['weight']  0.5    0.25      1 of 2 values differ; the worst, at [1], is 2.5 against 2.0
     ['bias']    0      0         ok
     """
-    rtol, atol = _checks.number("rtol", rtol, 0), _checks.number("atol", atol, 0)
-    first, second = leaves_of(a), leaves_of(b)
+    rtol, atol = validation.number("rtol", rtol, 0), validation.number("atol", atol, 0)
+    first, second = trees.flatten(a), trees.flatten(b)
     differences = [
         _compare_leaves(path, first.get(path, _MISSING), second.get(path, _MISSING), rtol, atol)
         for path in first | second
@@ -82,19 +81,7 @@ def compare(a: Tree, b: Tree, *, rtol: float = RTOL, atol: float = ATOL) -> Repo
     return Report(tuple(sorted(differences, key=lambda d: (d.problem is None, -d.error))))
 
 
-def leaves_of(tree: Tree) -> dict[_tree.Path, Any]:
-    """As `_tree.flatten`, but it also opens plain dataclasses, whose `==` fails on arrays."""
-    leaves: dict[_tree.Path, Any] = {}
-    for path, leaf in _tree.flatten(tree).items():
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            fields = {field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf)}
-            leaves |= {(*path, *inner): x for inner, x in leaves_of(fields).items()}
-        else:
-            leaves[path] = leaf
-    return leaves
-
-
-def _compare_leaves(path: _tree.Path, a: Any, b: Any, rtol: float, atol: float) -> Difference:
+def _compare_leaves(path: trees.Path, a: Any, b: Any, rtol: float, atol: float) -> Difference:
     if a is _MISSING or b is _MISSING:
         return Difference(
             path=path, problem=f"only in the {'second' if a is _MISSING else 'first'}"
@@ -129,7 +116,7 @@ def _on_host(leaf: Any) -> NDArray[Any] | None:
     """A leaf's numbers, or None if it holds something else."""
     if not is_array(leaf) and not isinstance(leaf, (int, float, complex)):
         return None
-    array = probes_for(backend_of(leaf).name).to_host(leaf)
+    array = transfer_of(leaf).export(leaf)[0]
     return None if _kind(array) == "other" else array
 
 

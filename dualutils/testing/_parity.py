@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dualutils import _checks, _tree
-from dualutils._dispatch import BACKENDS
-from dualutils._probes import installed_backends, probes_for
-from dualutils._protocol import Tree
+from dualutils._core import trees, validation
+from dualutils._core.backends import BACKENDS, BackendName, installed_backends
+from dualutils._core.probes import probes_for
+from dualutils._core.types import Tree
 from dualutils.testing._call import Call, as_host_arguments
 from dualutils.testing._compare import ATOL, RTOL, Report, compare
 
@@ -15,7 +15,7 @@ from dualutils.testing._compare import ATOL, RTOL, Report, compare
 def assert_parity(
     fn: Callable[..., Tree],
     *args: Any,
-    backends: Sequence[str] | None = None,
+    backends: BackendName | Sequence[BackendName] | None = None,
     grad: bool = False,
     rtol: float = RTOL,
     atol: float = ATOL,
@@ -38,20 +38,23 @@ def assert_parity(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {type(fn).__name__}")
-    tolerance = {"rtol": _checks.number("rtol", rtol, 0), "atol": _checks.number("atol", atol, 0)}
+    tolerance = {
+        "rtol": validation.number("rtol", rtol, 0),
+        "atol": validation.number("atol", atol, 0),
+    }
     arguments = as_host_arguments(args)
     calls: dict[str, Call] = {}
     differentiable: dict[str, Call] = {}
     for backend in _read_backends(backends):
         probes = probes_for(backend)
         modes = {backend: Call(fn, arguments, backend)}
-        if _checks.flag("jit", jit) and probes.COMPILER:
+        if validation.flag("jit", jit) and probes.COMPILER:
             modes[probes.COMPILER] = Call(probes.jit(fn), arguments, backend)
         calls |= modes
         differentiable |= modes if probes.COMPILER else {}
 
     _require_two("backends", calls)
-    if _checks.flag("grad", grad):
+    if validation.flag("grad", grad):
         _require_two("with grad=True, backends", differentiable)
         if not next(iter(calls.values())).floats:
             raise ValueError("grad=True needs a floating-point array in args, but there is none")
@@ -64,11 +67,11 @@ def assert_parity(
         raise AssertionError("\n\n".join([f"{name} differs (rtol={rtol}, atol={atol})", *failures]))
 
 
-def _read_backends(backends: Sequence[str] | None) -> list[str]:
+def _read_backends(backends: Sequence[str] | None) -> Sequence[str]:
     if backends is None:
         return installed_backends()
     names = [backends] if isinstance(backends, str) else backends
-    return [_checks.choice("backends", name, BACKENDS) for name in names]
+    return [validation.choice("backends", name, BACKENDS) for name in names]
 
 
 def _require_two(name: str, calls: dict[str, Call]) -> None:
@@ -82,14 +85,14 @@ def _require_two(name: str, calls: dict[str, Call]) -> None:
 
 def _result(call: Call) -> Tree:
     result = call.result()
-    if not _tree.flatten(result):
+    if not trees.flatten(result):
         raise ValueError(f"fn must return something to compare, got {result!r}")
     return result
 
 
 def _gradients(call: Call) -> Tree:
     found = call.gradients()
-    return _tree.map_leaves(lambda path, _: found.get(path), call.arguments)
+    return trees.map_leaves(lambda path, _: found.get(path), call.arguments)
 
 
 def _disagreements(

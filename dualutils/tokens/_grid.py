@@ -2,14 +2,16 @@
 
 import functools
 import math
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils import _checks
-from dualutils._dispatch import dispatch, formula, load_backend
-from dualutils._protocol import Array, Backend
+from dualutils._core import validation
+from dualutils._core.backends import load_backend
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 
 Grid: TypeAlias = int | tuple[int, int]
 
@@ -23,21 +25,21 @@ class Regions(NamedTuple):
 
 def read_grid(grid: Any) -> tuple[int, int]:
     if not isinstance(grid, (tuple, list)):
-        side = _checks.integer("grid", grid)
+        side = validation.integer("grid", grid)
         return side, side
     if len(grid) != 2:
         raise ValueError(f"grid must be a side or (height, width), got {grid!r}")
-    return _checks.integer("grid[0]", grid[0]), _checks.integer("grid[1]", grid[1])
+    return validation.integer("grid[0]", grid[0]), validation.integer("grid[1]", grid[1])
 
 
 def read_window(name: str, size: Any, grid: tuple[int, int]) -> int:
-    side = _checks.integer(name, size)
+    side = validation.integer(name, size)
     if side > min(grid):
         raise ValueError(f"{name} must fit the {grid[0]} x {grid[1]} grid, got {side}")
     return side
 
 
-def fine_indices(indices: Array, grid: Grid, ratio: int = 2) -> Array:
+def fine_indices(indices: ArrayT | HostData, grid: Grid, ratio: int = 2) -> ArrayT:
     """The patches that cover `(..., K)` cells of `grid`, on a grid `ratio` times as fine.
 
     The result is `(..., ratio**2 * K)`: every cell's top left patch, then every cell's next one,
@@ -48,13 +50,15 @@ def fine_indices(indices: Array, grid: Grid, ratio: int = 2) -> Array:
     [[0, 10, 1, 11, 4, 14, 5, 15]]
     """
     backend, (ids,) = dispatch(indices=indices)
-    _checks.require_kind(backend, "indices", ids, "int")
+    validation.require_kind(backend, "indices", ids, "int")
     height, width = read_grid(grid)
-    ratio = _checks.integer("ratio", ratio)
+    ratio = validation.integer("ratio", ratio)
     if ids.ndim == 0:
         raise ValueError("indices must have shape (..., K), got a scalar")
-    _checks.require_in_range(backend, "indices", indices, height * width)
-    return _fine_indices(backend, backend.as_index(ids), grid=(height, width), ratio=ratio)
+    validation.require_in_range(backend, "indices", indices, height * width)
+    return cast(
+        ArrayT, _fine_indices(backend, backend.as_index(ids), grid=(height, width), ratio=ratio)
+    )
 
 
 @formula(per_sample=True)

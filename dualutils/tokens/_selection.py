@@ -1,24 +1,25 @@
 """Choosing the patches to refine. Ties go to the lowest index, and NaN ranks last."""
 
 import math
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from dualutils import _checks
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.tokens import _grid
 
 
-class Selection(NamedTuple):
+class Selection(NamedTuple, Generic[ArrayT]):
     """Patch indices. In each row, `kept` and `rest` together hold every patch once."""
 
-    kept: Array
-    rest: Array
+    kept: ArrayT
+    rest: ArrayT
 
 
-def select_top(attention: Array, keep: float) -> Selection:
+def select_top(attention: ArrayT | HostData, keep: float) -> Selection[ArrayT]:
     """Split `(B, N)` patches into the `ceil(keep * N)` most attended and the rest, both ranked.
 
     >>> kept, rest = select_top([[0.1, 0.4, 0.1, 0.4]], keep=0.5)
@@ -36,8 +37,8 @@ def _select_top(backend: Backend, attention: Array, *, count: int) -> Selection:
 
 
 def select_region(
-    attention: Array, region: int, keep: float, *, grid: _grid.Grid | None = None
-) -> Selection:
+    attention: ArrayT | HostData, region: int, keep: float, *, grid: _grid.Grid | None = None
+) -> Selection[ArrayT]:
     """Keep the top `ceil(keep * region**2)` cells of the most attended square window.
 
     `attention` is `(B, N)`, and `grid` defaults to the square of N cells. `rest` holds the cells
@@ -78,7 +79,7 @@ def _window_sums(backend: Backend, attention: Array, grid: tuple[int, int], regi
 
 def _read_attention(attention: Array) -> tuple[Backend, Array]:
     backend, (attention,) = dispatch(attention=attention)
-    _checks.require_real(backend, "attention", attention)
+    validation.require_real(backend, "attention", attention)
     if attention.ndim != 2 or attention.shape[1] == 0:
         raise ValueError(
             "attention must have shape (batch, patches) with at least one patch, "
@@ -104,6 +105,6 @@ def _fit_grid(grid: _grid.Grid | None, patches: int) -> tuple[int, int]:
 
 def _kept_count(keep: float, total: int) -> int:
     """`ceil(keep * total)`, forgiving the rounding in `keep`: as floats, 0.28 * 25 exceeds 7."""
-    fraction = _checks.number("keep", keep, 0, 1, above=True)
+    fraction = validation.number("keep", keep, 0, 1, above=True)
     slack = 1e-7 if isinstance(keep, np.float32) else 1e-12
     return math.ceil(fraction * total * (1 - slack))

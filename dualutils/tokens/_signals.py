@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Iterable
+from typing import cast
 
-from dualutils import _checks, _math
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import numerics, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 
 
-def class_attention(layers: Iterable[Array], *, momentum: float = 0.99, prefix: int = 1) -> Array:
+def class_attention(
+    layers: Iterable[ArrayT | HostData], *, momentum: float = 0.99, prefix: int = 1
+) -> ArrayT:
     """The class token's attention to each patch, `(B, T - prefix)`, averaged over the layers.
 
     `layers` holds `(B, heads, T, T)` maps, first layer first. From zero, each moves the result by
@@ -18,8 +22,8 @@ def class_attention(layers: Iterable[Array], *, momentum: float = 0.99, prefix: 
     >>> class_attention([[[one_head]]], momentum=0.5).tolist()
     [[0.125, 0.375]]
     """
-    momentum = _checks.number("momentum", momentum, 0, 1)
-    prefix = _checks.integer("prefix", prefix)
+    momentum = validation.number("momentum", momentum, 0, 1)
+    prefix = validation.integer("prefix", prefix)
     if layers is None:
         raise TypeError("layers must be a sequence of attention maps, got None")
     # Named one by one, since dispatch would stack a list, and only one row of each map is needed.
@@ -28,7 +32,7 @@ def class_attention(layers: Iterable[Array], *, momentum: float = 0.99, prefix: 
         raise ValueError("layers must hold at least one attention map, got none")
     backend, maps = dispatch(**named)
     for name, layer in zip(named, maps, strict=True):
-        _checks.require_real(backend, name, layer)
+        validation.require_real(backend, name, layer)
         shape = tuple(layer.shape)
         if len(shape) != 4 or shape[2] != shape[3]:
             raise ValueError(
@@ -41,7 +45,7 @@ def class_attention(layers: Iterable[Array], *, momentum: float = 0.99, prefix: 
             )
     if prefix > maps[0].shape[3]:
         raise ValueError(f"prefix must be at most the {maps[0].shape[3]} tokens, got {prefix}")
-    return _class_attention(backend, maps, momentum=momentum, prefix=prefix)
+    return cast(ArrayT, _class_attention(backend, maps, momentum=momentum, prefix=prefix))
 
 
 @formula(per_sample=True)
@@ -53,20 +57,20 @@ def _class_attention(backend: Backend, maps: list[Array], *, momentum: float, pr
     return average
 
 
-def confident(logits: Array, threshold: float | Array) -> Array:
+def confident(logits: ArrayT | HostData, threshold: float | Array) -> ArrayT:
     """Whether the top probability of `(..., C)` logits is at least `threshold`. NaN is not.
 
     >>> confident([[4.0, 0.0], [0.1, 0.0]], 0.9).tolist()
     [True, False]
     """
     backend, (logits, level) = dispatch(logits=logits, threshold=threshold)
-    _checks.sample_shape(backend, logits)
-    _checks.require_kind(backend, "threshold", level, "float", "int")
+    validation.sample_shape(backend, logits)
+    validation.require_kind(backend, "threshold", level, "float", "int")
     if level.ndim != 0:
         raise ValueError(f"threshold must be a scalar, got shape {tuple(level.shape)}")
     if isinstance(threshold, (int, float)):
-        _checks.number("threshold", threshold, 0, 1)
-    return _confident(backend, logits, level)
+        validation.number("threshold", threshold, 0, 1)
+    return cast(ArrayT, _confident(backend, logits, level))
 
 
 @formula(per_sample=True)
@@ -78,7 +82,7 @@ def _confident(backend: Backend, logits: Array, threshold: Array) -> Array:
     return top >= xp.astype(threshold, top.dtype)
 
 
-def smoothness_loss(maps: Array) -> Array:
+def smoothness_loss(maps: ArrayT | HostData) -> ArrayT:
     """The mean absolute difference between neighbours: `(B, A, C, H, W)` maps give `(B, C)`.
 
     It is averaged over A and over four directions: across, down and both diagonals. A direction
@@ -88,10 +92,10 @@ def smoothness_loss(maps: Array) -> Array:
     [[0.75]]
     """
     backend, (maps,) = dispatch(maps=maps)
-    _checks.require_real(backend, "maps", maps)
+    validation.require_real(backend, "maps", maps)
     if maps.ndim != 5:
         raise ValueError(f"maps must have shape (B, A, C, H, W), got {tuple(maps.shape)}")
-    return _smoothness_loss(backend, maps)
+    return cast(ArrayT, _smoothness_loss(backend, maps))
 
 
 @formula(per_sample=True)
@@ -100,7 +104,7 @@ def _smoothness_loss(backend: Backend, maps: Array) -> Array:
 
     def mean_size(steps: Array) -> Array:
         pairs = math.prod([steps.shape[axis] for axis in (1, 3, 4)])
-        return backend.xp.sum(_math.absolute(backend, steps), axis=(1, 3, 4)) / max(pairs, 1)
+        return backend.xp.sum(numerics.absolute(backend, steps), axis=(1, 3, 4)) / max(pairs, 1)
 
     across = mean_size(maps[..., :, 1:] - maps[..., :, :-1])
     down = mean_size(maps[..., 1:, :] - maps[..., :-1, :])

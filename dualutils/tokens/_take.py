@@ -1,13 +1,15 @@
 """Gathering each sample's own tokens."""
 
 import math
+from typing import cast
 
-from dualutils import _checks, _math
-from dualutils._dispatch import dispatch, formula
-from dualutils._protocol import Array, Backend
+from dualutils._core import numerics, validation
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, ArrayT, HostData
 
 
-def take(tokens: Array, indices: Array, *, prefix: int = 0) -> Array:
+def take(tokens: ArrayT | HostData, indices: Array, *, prefix: int = 0) -> ArrayT:
     """Gather `(B, K, ...)` from `(B, N, ...)` tokens by `(B, K)` indices, differentiably.
 
     Indices start after the `prefix` class or register tokens. One that is out of range raises
@@ -17,9 +19,9 @@ def take(tokens: Array, indices: Array, *, prefix: int = 0) -> Array:
     [[12, 10], [21, 21]]
     """
     backend, (tokens, ids) = dispatch(tokens=tokens, indices=indices)
-    _checks.require_kind(backend, "tokens", tokens, "float", "int", "bool", "complex")
-    _checks.require_kind(backend, "indices", ids, "int")
-    prefix = _checks.integer("prefix", prefix, minimum=0)
+    validation.require_kind(backend, "tokens", tokens, "float", "int", "bool", "complex")
+    validation.require_kind(backend, "indices", ids, "int")
+    prefix = validation.integer("prefix", prefix, minimum=0)
     if tokens.ndim < 2:
         raise ValueError(f"tokens must have shape (batch, tokens, ...), got {tuple(tokens.shape)}")
     if ids.ndim != 2 or ids.shape[0] != tokens.shape[0]:
@@ -31,9 +33,11 @@ def take(tokens: Array, indices: Array, *, prefix: int = 0) -> Array:
         raise ValueError(f"prefix must be at most the {tokens.shape[1]} tokens, got {prefix}")
     if prefix == tokens.shape[1] and 0 not in ids.shape:
         raise IndexError(f"indices must be empty, as tokens has nothing after prefix={prefix}")
-    _checks.require_in_range(backend, "indices", indices, tokens.shape[1] - prefix)
+    validation.require_in_range(backend, "indices", indices, tokens.shape[1] - prefix)
     checked = backend.peek(indices) is not None
-    return _take(backend, tokens, backend.as_index(ids), prefix=prefix, checked=checked)
+    return cast(
+        ArrayT, _take(backend, tokens, backend.as_index(ids), prefix=prefix, checked=checked)
+    )
 
 
 @formula(per_sample=True)
@@ -41,7 +45,7 @@ def _take(backend: Backend, tokens: Array, ids: Array, *, prefix: int, checked: 
     if checked:  # Marking bad indices would cost eager code a second pass over the result.
         return backend.take_per_sample(tokens, ids + prefix)
     xp = backend.xp
-    ids, valid = _math.safe_ids(ids, tokens.shape[1] - prefix)
+    ids, valid = numerics.safe_ids(ids, tokens.shape[1] - prefix)
     taken = backend.take_per_sample(tokens, ids + prefix)
     blank = math.nan if backend.kind(tokens) in ("float", "complex") else 0
     return xp.where(

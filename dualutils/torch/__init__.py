@@ -1,6 +1,6 @@
 """PyTorch adapters: objects that own their state and update it in place."""
 
-from dualutils._dispatch import load_backend as _load_backend
+from dualutils._core.backends import load_backend as _load_backend
 
 _load_backend("torch")  # Without torch, this names the extra to install.
 

@@ -4,8 +4,8 @@ from typing import cast
 
 from torch import Tensor
 
-from dualutils import _checks
-from dualutils._protocol import Across, Array
+from dualutils._core import validation
+from dualutils._core.types import Across, Array
 from dualutils.curriculum import CurriculumState, DataParameters
 from dualutils.curriculum._parameters import cross_entropy
 from dualutils.torch._stateful import StatefulModule
@@ -22,7 +22,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
     """
 
     def __init__(self, data_parameters: DataParameters, *, across: Across = None) -> None:
-        _checks.require_type("data_parameters", data_parameters, DataParameters)
+        validation.require_type("data_parameters", data_parameters, DataParameters)
         super().__init__(data_parameters.init, across)
         self.data_parameters = data_parameters
 
@@ -50,7 +50,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
             across=self.across,
         )
         self._store(state)
-        return cast(Tensor, loss)
+        return loss
 
     def extra_repr(self) -> str:
         return repr(self.data_parameters)

@@ -4,18 +4,18 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 import dualutils_torch as backend
-from dualutils import _checks, _tree
-from dualutils._arrays import convert
+from dualutils._core import trees, validation
+from dualutils._core.arrays import convert
 from dualutils.ema._average import EMA, as_settings, schedule, start_average
 from dualutils.torch import _weights
-from dualutils_torch import kernels
+from dualutils_torch import averaging
 
 _Pairs = tuple[list[Tensor], list[Tensor]]
 
@@ -49,12 +49,12 @@ class ModelEMA:
         model: nn.Module,
         ema: float | EMA = 0.9999,
         *,
-        buffers: str = "copy",
+        buffers: Literal["copy", "average"] = "copy",
         device: torch.device | str | None = None,
     ) -> None:
-        _checks.require_type("model", model, nn.Module)
+        validation.require_type("model", model, nn.Module)
         self._settings = as_settings(ema)
-        average_buffers = _checks.choice("buffers", buffers, ("copy", "average")) == "average"
+        average_buffers = validation.choice("buffers", buffers, ("copy", "average")) == "average"
         self._device = device
         self._step = backend.counter(0)
         self._plan: _Plan | None = None
@@ -100,16 +100,16 @@ class ModelEMA:
             elif due is None or due:
                 plan = self._plan_for(model)
                 for group in plan.averaged:
-                    kernels.blend_group(*group, float(weight))
+                    averaging.blend_group(*group, float(weight))
                 for group in plan.copied:
-                    kernels.blend_group(*group, None)
+                    averaging.blend_group(*group, None)
         self._step = step
 
     def _plan_for(self, model: nn.Module) -> _Plan:
         plan = self._plan
         if plan is None or plan.model is not model or not _still_fits(plan):
             _weights.reshard(model)
-            averaged, copied = (kernels.group_pairs(*pairs) for pairs in self._pair(model))
+            averaged, copied = (averaging.group_pairs(*pairs) for pairs in self._pair(model))
             plan = self._plan = _Plan(model, _weights.Watch(model, self._module), averaged, copied)
         return plan
 
@@ -127,9 +127,9 @@ class ModelEMA:
         return averaged, copied
 
     def _match(self, model: nn.Module) -> list[tuple[str, Tensor, _weights.Slot]]:
-        _checks.require_type("model", model, nn.Module)
+        validation.require_type("model", model, nn.Module)
         ours, theirs = _weights.slots(self._module), _weights.slots(model)
-        _tree.require_same_paths("model", _parameters(theirs), "the average", _parameters(ours))
+        trees.require_same_paths("model", _parameters(theirs), "the average", _parameters(ours))
         matches = []
         for name, source in theirs.items():
             average = ours[name].tensor if name in ours else None
@@ -185,9 +185,9 @@ class ModelEMA:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. If anything does not fit, nothing changes."""
-        own = _tree.flatten(self.state_dict())
-        given = _tree.flatten(convert(state, "torch", copy=False))
-        _tree.require_same_shapes("state", given, "this ModelEMA", own)
+        own = trees.flatten(self.state_dict())
+        given = trees.flatten(convert(state, "torch", copy=False))
+        trees.require_same_shapes("state", given, "this ModelEMA", own)
         self._step = backend.counter(given.pop(("step",))).clone()
         for path, value in given.items():
             own[path].copy_(value)
@@ -215,7 +215,7 @@ def _is_fixed(slot: _weights.Slot) -> bool:
     return x.is_inference() or any(n > 1 and not x.stride(i) for i, n in enumerate(x.shape))
 
 
-def _parameters(slots: dict[str, _weights.Slot]) -> dict[_tree.Path, Tensor]:
+def _parameters(slots: dict[str, _weights.Slot]) -> dict[trees.Path, Tensor]:
     return {(name,): slot.tensor for name, slot in slots.items() if slot.is_parameter}
 
 

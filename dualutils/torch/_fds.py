@@ -4,8 +4,8 @@ import functools
 
 from torch import Tensor
 
-from dualutils import _checks
-from dualutils._protocol import Across, Array
+from dualutils._core import validation
+from dualutils._core.types import Across, Array
 from dualutils.imbalance._fds import FDS, FDSState, require_labels
 from dualutils.torch._stateful import StatefulModule
 
@@ -23,7 +23,7 @@ class FDSLayer(StatefulModule[FDSState]):
     """
 
     def __init__(self, fds: FDS, feature_dim: int, *, across: Across = None) -> None:
-        _checks.require_type("fds", fds, FDS)
+        validation.require_type("fds", fds, FDS)
         super().__init__(functools.partial(fds.init, feature_dim), across)
         self.fds, self.feature_dim = fds, feature_dim
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dualutils._protocol import Across
+from dualutils._core.types import Across
 
 _State = TypeVar("_State", bound=tuple[Any, ...])
 

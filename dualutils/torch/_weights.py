@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from dualutils import _checks
+from dualutils._core import validation
 
 _WRAPPED_IN = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -99,12 +99,12 @@ def set_requires_grad(modules: nn.Module | Iterable[nn.Module | None] | None, fl
     >>> layer.weight.requires_grad
     False
     """
-    flag = _checks.flag("flag", flag)
+    flag = validation.flag("flag", flag)
     several = isinstance(modules, Iterable) and not isinstance(modules, nn.Module)
     chosen: list[Any] = list(modules) if several else [modules]  # type: ignore[arg-type]
     chosen = [module for module in chosen if module is not None]
     for module in chosen:
-        _checks.require_type("modules", module, nn.Module)
+        validation.require_type("modules", module, nn.Module)
     for module in chosen:
         for parameter in module.parameters():
             if parameter.is_floating_point() or parameter.is_complex():

@@ -66,12 +66,14 @@ def test_a_resealed_file_loads(path, good):
     assert load(path)["args"].e == 2**60
 
 
+@pytest.mark.slow
 def test_every_truncation_is_reported_as_one(path, good):
     for size in range(len(good)):
         refused(path, good[:size], "is truncated")
     refused(path, good + b"\0", "has been altered")
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_any_byte_is_noticed(path, good):
     for index in range(len(good)):
         data = bytearray(good)
@@ -165,6 +167,7 @@ junk = st.recursive(
 @pytest.mark.filterwarnings("ignore:skipping a checkpoint")
 @settings(max_examples=300)
 @given(st.data())
+@pytest.mark.slow
 def test_damaged_headers_give_only_our_own_errors(path, good, data):
     table, body = split(good)
     places = list(slots(table))

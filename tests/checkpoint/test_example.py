@@ -1,6 +1,10 @@
+import pytest
+
 from dualutils.checkpoint import Manager, load
 from support.processes import ROOT, run_python
 from support.runner import assert_identical
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = ROOT / "examples/resumable_run.py"
 # One interpreter serves the three runs, as importing torch takes longer than they do.

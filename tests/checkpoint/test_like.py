@@ -60,6 +60,7 @@ def test_states_continue_on_another_backend(path, source, target):
 
 
 @pytest.mark.parametrize(("source", "target"), [("torch", "jax"), ("jax", "torch")])
+@pytest.mark.slow
 def test_an_fds_state_continues_on_another_backend(path, source, target):
     fds = du.imbalance.FDS(np.arange(5), du.imbalance.kernel_window(size=3))
     features, labels = np.random.default_rng(0).normal(size=(16, 2)), np.arange(16) % 4
@@ -128,6 +129,7 @@ def test_a_fresh_or_abstract_train_state_serves_as_like(path):
     assert_identical(load(path, like=trained).step, np.int32(0))
 
 
+@pytest.mark.slow
 def test_an_nnx_model_and_its_state(path):
     def build(seed):
         rngs = nnx.Rngs(seed)
@@ -186,6 +188,7 @@ def test_a_python_number_fills_an_array_if_it_is_not_rounded(eager, path):
         load(path, like=like)
 
 
+@pytest.mark.slow
 def test_saved_on_four_devices_and_loaded_where_there_is_one(path):
     save(path, jax.device_put(jnp.arange(8), NamedSharding(make_mesh(), P(AXIS))))
     script = "import sys, jax, dualutils as du; print(jax.device_count(), "

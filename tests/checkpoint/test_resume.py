@@ -11,6 +11,8 @@ from dualutils.checkpoint import load, load_per_process
 from support.processes import run_ranks
 from support.runner import assert_identical
 
+pytestmark = pytest.mark.slow
+
 FRAMEWORKS = ["torch", "jax"]
 
 
@@ -73,7 +75,7 @@ def test_a_failure_on_one_rank_is_raised_on_every_rank(job):
         assert text in str(first[case]), case
         assert text in str(second[case]), case
     assert second["disk full"].errno == errno.ENOSPC
-    assert "failed on process 0" in str(second["disk full"])
+    assert "save failed on rank 0" in str(second["disk full"])
 
 
 def test_a_sharded_average_continues_after_the_framework_s_own_format(job):

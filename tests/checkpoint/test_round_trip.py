@@ -22,7 +22,7 @@ from hypothesis.extra import numpy as hnp
 
 import dualutils as du
 import dualutils_numpy.storage
-from dualutils._dispatch import framework_of, is_array
+from dualutils._core.backends import framework_of, is_array
 from dualutils.checkpoint import load, load_per_process, save
 from support.processes import run_python
 from support.runner import assert_identical
@@ -98,6 +98,7 @@ def containers(children):
 
 @settings(max_examples=150)
 @given(st.recursive(arrays | scalars, containers, max_leaves=12))
+@pytest.mark.slow
 def test_random_trees(path, tree):
     save(path, tree)
     assert_same(load(path), tree)
@@ -213,6 +214,7 @@ def test_prng_keys(path, impl):
     assert_same(load(path, backend="numpy"), np.asarray(jax.random.key_data(keys)))
 
 
+@pytest.mark.slow
 def test_without_the_saving_framework_arrays_load_as_numpy(path):
     save(path, [torch.ones(1, dtype=torch.bfloat16), jax.random.key(7), torch.device("cpu")])
     script = """

@@ -48,6 +48,7 @@ def test_torch_distributed_checkpoint(tmp_path):
     assert_identical(advance(restored, weight), advance(states, weight))
 
 
+@pytest.mark.slow
 def test_orbax_from_four_devices_to_two(tmp_path):
     four = jax.device_put(VALUES, NamedSharding(make_mesh(AxisType.Auto), P(AXIS)))
     mesh = jax.make_mesh((2,), (AXIS,), (AxisType.Auto,))

@@ -12,6 +12,8 @@ from dualutils import compat
 from dualutils.compat import deepfake, get, lfvit, vir
 from support.processes import ROOT, free_port, run_python, start_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def script(folder):
     import torch

@@ -12,8 +12,8 @@ import torch
 from flax.core import FrozenDict
 
 import dualutils as du
-from dualutils import _math
-from dualutils._dispatch import backend_of
+from dualutils._core import numerics
+from dualutils._core.backends import backend_of
 from support.runner import assert_identical
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -144,8 +144,12 @@ def test_scale_gradient_rejects_bad_input(eager):
 
 def test_gradients_of_abs_at_zero_and_clip_at_its_bounds(autodiff):
     x = autodiff.array([-2.0, -1.0, 0.0, 1.0, 2.0])
-    autodiff.check(autodiff.grad(lambda x: _math.absolute(backend_of(x), x), x), [-1, -1, 0, 1, 1])
-    autodiff.check(autodiff.grad(lambda x: _math.clip(backend_of(x), x, -1, 1), x), [0, 1, 1, 1, 0])
+    autodiff.check(
+        autodiff.grad(lambda x: numerics.absolute(backend_of(x), x), x), [-1, -1, 0, 1, 1]
+    )
+    autodiff.check(
+        autodiff.grad(lambda x: numerics.clip(backend_of(x), x, -1, 1), x), [0, 1, 1, 1, 0]
+    )
 
 
 def test_matmul_keeps_full_precision_under_autocast_and_reduced_settings():

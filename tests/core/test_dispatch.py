@@ -137,6 +137,7 @@ def test_a_missing_framework_names_its_extra(monkeypatch):
         du.set_backend("jax")
 
 
+@pytest.mark.slow
 def test_importing_loads_no_framework_and_starts_no_device():
     script = """
 import sys
@@ -154,6 +155,7 @@ print(xla_bridge.backends_are_initialized(), "torch" in sys.modules)
     assert run_python("-c", script, DUALUTILS_BACKEND="jax").split() == ["False", "False"]
 
 
+@pytest.mark.slow
 def test_the_first_use_of_a_topic_may_be_inside_torch_compile():
     script = """
 import torch, dualutils as du

@@ -56,6 +56,7 @@ def check_reference(run, inputs, expected):
 
 
 @reference_cases("curriculum", "DataParameters")
+@pytest.mark.slow
 def test_reference(run, inputs, expected):
     check_reference(run, inputs, expected)
 
@@ -68,6 +69,7 @@ def test_under_inductor(inductor):
 
 
 @given(seeds=st.lists(st.integers(0, 1000), min_size=1, max_size=4))
+@pytest.mark.slow
 def test_agrees_with_autograd_on_the_papers_loss(eager, seeds):
     settings = DataParameters(**{**vars(BOTH), "instance_lr": 9.0, "bounds": (0.5, 2.0)})
     state = settings.init(like=eager.array(0.0))
@@ -96,6 +98,7 @@ def test_with_nothing_learned_it_is_cross_entropy(run, dtype):
     run.check(run(plain.step, plain.init(), logits, run.array(labels))[0], expected)
 
 
+@pytest.mark.slow
 def test_half_precision_logits_are_widened(autodiff, dtype):
     logits, *ids = (autodiff.array(x) for x in batch())
     logits, state = du.asarray(logits, dtype=dtype), moving_state(autodiff)
@@ -125,6 +128,7 @@ def test_an_instance_seen_once_is_frozen_and_the_old_state_is_kept(eager):
         assert np.flatnonzero(changed).tolist() == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_masked_rows_may_hold_anything(run):
     logits, labels, indices = batch()
     state = moving_state(run)

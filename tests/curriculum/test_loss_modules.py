@@ -25,6 +25,7 @@ def two_steps():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.slow
 def test_torch_trains_evaluates_and_saves(compiled):
     criterion = dualutils.torch.CurriculumLoss(SETTINGS)
     call = torch.compile(criterion, fullgraph=True, backend="aot_eager") if compiled else criterion
@@ -51,6 +52,7 @@ def test_torch_state_follows_devices_but_not_casts():
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.slow
 def test_nnx_trains_evaluates_and_saves(transform):
     criterion = dualutils.flax.CurriculumLoss(SETTINGS)
     step = transform(nnx.value_and_grad(lambda z, criterion: criterion(z, LABELS, INDICES)))

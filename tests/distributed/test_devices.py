@@ -47,6 +47,7 @@ def train_step_across(shared, batch):
 
 
 @every_style
+@pytest.mark.slow
 def test_a_training_step_with_uneven_masks(style):
     shared = WEIGHTS, CURRICULUM.init(), MEAN.init(), TOPK.init(), REAL_FAKE.init()
     for size in (0, 2, 24, 101):
@@ -57,6 +58,7 @@ def test_a_training_step_with_uneven_masks(style):
 
 
 @every_style
+@pytest.mark.slow
 def test_per_sample_results_stay_with_their_samples(style):
     def per_sample(tables, batch):
         x, labels, indices = batch
@@ -71,6 +73,7 @@ def test_per_sample_results_stay_with_their_samples(style):
 
 
 @pytest.mark.parametrize("style", ["auto", "explicit", "explicit-unset", "pjit"])
+@pytest.mark.slow
 def test_batch_metrics_on_global_arrays(style):
     def scores(_, batch):
         x, labels = batch
@@ -85,6 +88,7 @@ def test_batch_metrics_on_global_arrays(style):
 
 
 @every_style
+@pytest.mark.slow
 def test_gradients_through_collectives(style):
     def loss_of(weights, x, across):
         rows = x @ weights
@@ -135,6 +139,7 @@ def test_ema_keeps_each_leafs_sharding_and_never_communicates(axis_type):
     assert not any(name in program for name in ("all-gather", "all-reduce", "all-to-all"))
 
 
+@pytest.mark.slow
 def test_nnx_adapters_under_shard_map():
     def step(model, criterion, ema, x, labels, indices):
         loss = criterion(model(x), labels, indices)

@@ -6,6 +6,8 @@ import pytest
 
 from support.processes import ROOT, run_python, torchrun
 
+pytestmark = pytest.mark.slow
+
 DDP, FLAX = (ROOT / "examples" / name for name in ("ddp_torch.py", "parallel_flax.py"))
 
 

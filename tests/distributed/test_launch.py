@@ -113,6 +113,7 @@ def test_with_cuda_init_asks_for_nccl_and_the_local_gpu(monkeypatch, visible, gp
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_others(backend):
     script = f"""
 import os, numpy, dualutils as du

@@ -16,10 +16,12 @@ import pytest
 
 import dualutils as du
 from dualutils import distributed as dist
-from dualutils._dispatch import backend_of
-from dualutils.distributed import _group
+from dualutils._core import processes
+from dualutils._core.backends import backend_of
 from support.processes import run_ranks, torchrun_variables
 from support.runner import assert_close, assert_identical
+
+pytestmark = pytest.mark.slow
 
 MEAN, TOPK = du.metrics.Mean(), du.metrics.TopKAccuracy(k=(1, 2))
 SIZES = (0, 2, 24, 101)
@@ -168,7 +170,7 @@ def check_indices_undo_a_distributed_sampler(backend):
 
 
 def check_the_number_of_collectives_is_fixed(backend):
-    group, row = _group.running(), du.asarray([1.0], backend=backend)
+    group, row = processes.running(), du.asarray([1.0], backend=backend)
     with mock.patch.object(group, "all_gather_bytes", wraps=group.all_gather_bytes) as spy:
         assert len(dist.gather([row] * 900)[899]) == dist.world_size()
         assert spy.call_count == 3

@@ -14,6 +14,8 @@ from dualutils.torch import CurriculumLoss, EvalSampler, ModelEMA
 from support.processes import run_ranks
 from support.runner import assert_close, snapshot
 
+pytestmark = pytest.mark.slow
+
 CURRICULUM = du.curriculum.DataParameters(num_classes=4, num_instances=8, class_decay=0.01)
 
 

@@ -41,6 +41,7 @@ def update_eagerly(ema, model):
 
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit, jax.jit], ids=["eager", "nnx", "jax"])
 @pytest.mark.parametrize(("buffers", "statistic"), [("copy", 4), ("average", 1.75)])
+@pytest.mark.slow
 def test_a_model_with_dropout_and_batch_norm(transform, buffers, statistic):
     model = Network(dtype=jnp.bfloat16)
     ema, update = ModelEMA(model, 0.75, buffers=buffers), transform(update_eagerly)

@@ -3,7 +3,7 @@
 import pytest
 
 import dualutils as du
-from dualutils.generative import _inception_weights
+from dualutils.generative._networks import _inception_weights
 from generative import material
 
 

@@ -4,8 +4,9 @@ import re
 import numpy as np
 import pytest
 
-from dualutils._cli import main
-from dualutils.generative import Statistics, _commands, load_statistics, save_statistics
+from dualutils._cli import scores as _commands
+from dualutils._cli.main import main
+from dualutils.generative import Statistics, load_statistics, save_statistics
 from generative.material import colours, frechet_by_sqrtm, random_images, write_folder
 from support.processes import run_python
 from support.runner import assert_close
@@ -35,6 +36,7 @@ def cheap(monkeypatch):
 
 
 @pytest.mark.filterwarnings("default:2 samples")
+@pytest.mark.slow
 def test_stats_with_the_inception_network(inception, pth, tmp_path, capsys):
     write_folder(tmp_path / "two", REAL[:2])
     assert main(["stats", "two", "out/two.npz", "--weights", str(pth), "--backend", "torch"]) == 0
@@ -106,6 +108,7 @@ def test_usage(capsys):
     assert "FOLDER OUT.npz" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_two_files_need_no_framework_and_no_weights():
     save_statistics("a.npz", ([0.0], [[1.0]]))
     save_statistics("b.npz", ([3.0], [[9.0]]))

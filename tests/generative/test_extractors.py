@@ -33,6 +33,7 @@ def features(dinov2, photos):
     return np.concatenate([dinov2(photo[None]) for photo in photos])
 
 
+@pytest.mark.download("facebook/dinov2-small")
 def test_dinov2_agrees_with_transformers_on_images_that_pillow_resized(photos, features):
     import torch
     from transformers import AutoModel
@@ -48,10 +49,12 @@ def test_dinov2_agrees_with_transformers_on_images_that_pillow_resized(photos, f
     assert errors.max() < 0.03
 
 
+@pytest.mark.download("facebook/dinov2-small")
 def test_dinov2_answers_on_the_images_backend(eager, dinov2, photos, features):
     eager.check(dinov2(eager.array(photos[1].transpose(2, 0, 1)[None])), features[1:], atol=1e-4)
 
 
+@pytest.mark.download("facebook/dinov2-small")
 def test_dinov2_on_grey_and_empty_batches(dinov2, photos):
     grey = photos[1][None, ..., :1]
     assert_close(dinov2(grey), dinov2(grey.repeat(3, axis=-1)), atol=1e-4)
@@ -59,6 +62,7 @@ def test_dinov2_on_grey_and_empty_batches(dinov2, photos):
 
 
 @pytest.mark.filterwarnings("ignore:2 samples")
+@pytest.mark.download("facebook/dinov2-small")
 def test_dinov2_on_a_folder_of_mixed_sizes(dinov2, photos, features, tmp_path):
     result = du.generative.statistics(write_folder(tmp_path, photos), extractor=dinov2)
     assert_close(result.mu, features.mean(axis=0), atol=1e-4)
@@ -93,6 +97,7 @@ def test_a_missing_library_names_its_extra(monkeypatch, extractor, module, extra
 
 
 @pytest.mark.filterwarnings("ignore:6 samples")
+@pytest.mark.slow
 def test_the_example(tmp_path, monkeypatch, capsys):
     arguments = ["--samples", "6", "--batch-size", "6", "--noise", "0", "0.5", "--output", tmp_path]
     monkeypatch.setattr(sys, "argv", ["example", *map(str, arguments)])
@@ -103,6 +108,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.download("facebook/dinov2-small")
 def test_dinov2_on_cuda(dinov2, photos):
     import torch
 

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import dualutils as du
-from dualutils.generative import _folders, statistics
+from dualutils.generative import statistics
+from dualutils.generative._pipeline import _folders
 from generative.material import colours, moments_of, random_images, write_folder
 from support.runner import assert_close
 

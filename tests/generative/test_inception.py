@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 import dualutils as du
-from dualutils.generative import Inception, _inception, _inception_layers
+from dualutils.generative import Inception
+from dualutils.generative._networks import _inception, _inception_layers
 from generative.material import float32_precision, generated_weights, random_images, write_folder
 from support.reference import REFERENCE, reference_cases
 from support.runner import assert_close
+
+pytestmark = pytest.mark.slow
 
 TOLERANCE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -73,7 +76,7 @@ def test_resizing_agrees_with_torch(eager, size):
     images = random_images(2, *size, 3)
     pixels = torch.tensor(images).permute(0, 3, 1, 2).double()
     expected = torch.nn.functional.interpolate(pixels, 299, mode="bilinear").permute(0, 2, 3, 1)
-    resized = _inception._resize(du._dispatch.load_backend(eager.backend), eager.array(images))
+    resized = _inception._resize(du._core.backends.load_backend(eager.backend), eager.array(images))
     eager.check(resized, expected.numpy(), rtol=0, atol=1e-4)
 
 

@@ -8,9 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dualutils.generative import Inception, _inception_weights
+from dualutils.generative import Inception
+from dualutils.generative._networks import _inception_weights
 from generative.material import generated_weights, serving
 from support.processes import run_python
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ def test_accurate_when_the_mean_is_a_thousand_times_the_spread(run):
     assert_describes(state, features)
 
 
+@pytest.mark.slow
 def test_the_state_is_float32_and_the_old_one_is_untouched(eager, dtype):
     features, moments = eager.array(rows(30), dtype), Moments(4)
     first = moments.update(moments.init(), features[:10])
@@ -63,6 +64,7 @@ def test_masked_rows_may_hold_anything(run):
 
 
 @given(st.lists(st.sampled_from([0, 1, 7]), min_size=1, max_size=5), st.integers(0, 6))
+@pytest.mark.slow
 def test_any_batching_and_merging_gives_the_same(eager, sizes, cut):
     # Each batch has another mean, as in a data set that is sorted by class.
     batches = [rows(size, mean=1000.0 + i, seed=i) for i, size in enumerate([*sizes, 7])]
@@ -91,6 +93,7 @@ def test_autocast_and_gradients_do_not_reach_the_state():
 
 
 @meshes.every_style
+@pytest.mark.slow
 def test_across_a_mesh_with_an_uneven_mask(style):
     features, moments = rows(16, mean=1000.0), Moments(4)
     mask = np.arange(16) > 5

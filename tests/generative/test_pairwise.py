@@ -54,6 +54,7 @@ def test_kid_of_unequal_sets():
 
 
 @pytest.mark.parametrize("mean", [0.0, 1000.0])
+@pytest.mark.slow
 def test_prdc_agrees_with_brute_force(eager, mean):
     real, fake = two_sets(mean=mean)
     result = prdc(eager.array(real), eager.array(fake))

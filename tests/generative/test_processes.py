@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import dualutils as du
-from dualutils.generative import Inception, Moments, _inception_weights, evaluate
+from dualutils.generative import Inception, Moments, evaluate
+from dualutils.generative._networks import _inception_weights
 from generative.material import colours, moments_of, random_images, serving, write_folder
 from support.processes import run_ranks
 from support.runner import assert_close
+
+pytestmark = pytest.mark.slow
 
 FEATURES = (1000 + np.random.RandomState(0).randn(12, 3)).astype(np.float32)
 # An odd number of batches, and then too few for the second process to have one.
@@ -45,6 +48,36 @@ def failure_on_the_second_process():
     return str(caught.value)
 
 
+def errors_of_any_kind():
+    """The errors that this rank sees when only the second one's extractor or sampler raises."""
+
+    class OutOfMemoryError(RuntimeError):
+        pass
+
+    def failing(function, error):
+        def call(*arguments):
+            if du.distributed.rank() == 1:
+                raise error
+            return function(*arguments)
+
+        return call
+
+    def sample(indices, seed):
+        return np.zeros((5, 4, 4, 3), np.uint8)
+
+    seen = []
+    for sampler, extractor in [
+        (sample, failing(colours, RuntimeError("no kernel"))),
+        (sample, failing(colours, OutOfMemoryError("2 GB short"))),
+        (failing(sample, KeyError("label")), colours),
+    ]:
+        settings = {"num_samples": 20, "batch_size": 5, "extractor": extractor, "collective": True}
+        with pytest.raises((RuntimeError, KeyError)) as caught:
+            evaluate(sampler, (np.zeros(3), np.eye(3)), **settings)
+        seen.append((type(caught.value).__name__, caught.value.args[0]))
+    return seen
+
+
 def job(backend, folder, digest):
     du.set_backend(backend)
     rank, moments, results = du.distributed.rank(), Moments(3), {}
@@ -52,6 +85,7 @@ def job(backend, folder, digest):
     state = du.distributed.sync(moments, moments.update(moments.init(), rows))
     results["moments"] = [moments.compute(state)]
     results["failure"] = failure_on_the_second_process()
+    results["errors"] = errors_of_any_kind()
     results["collective"] = evaluations(backend, folder, collective=True)
     if rank == 1:
         results["alone"] = evaluations(backend, folder, collective=False)
@@ -105,8 +139,20 @@ def test_ranks_with_one_seed_draw_different_samples_equally_often(jobs, backend)
 @on_each_framework
 def test_bad_samples_on_one_process_stop_both(jobs, backend):
     first, second = (results["failure"] for results in jobs[backend])
-    assert first == f"process 1: {second}"
+    assert first == second
+    assert first.startswith("evaluate failed on rank 1: ")
     assert second.endswith("in sample 15")
+
+
+@on_each_framework
+def test_an_error_of_any_kind_on_one_process_is_raised_on_both(jobs, backend):
+    first, second = (results["errors"] for results in jobs[backend])
+    assert first == [
+        ("RuntimeError", "evaluate failed on rank 1: no kernel"),
+        ("RuntimeError", "evaluate failed on rank 1: OutOfMemoryError: 2 GB short"),
+        ("KeyError", "evaluate failed on rank 1: 'label'"),
+    ]
+    assert second == [first[0], ("OutOfMemoryError", "2 GB short"), first[2]]
 
 
 @on_each_framework

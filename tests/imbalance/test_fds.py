@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import dualutils as du
-from dualutils import _tally
+from dualutils._core import tallies
 from dualutils.imbalance import FDS, kernel_window
 from support.meshes import AXIS, every_style, run_sharded
 from support.reference import reference_cases
@@ -100,6 +100,7 @@ def check_against_brute_force(eager, bins, taps, probabilistic, momentum, seed):
 @settings(max_examples=3)
 @given(st.integers(1, 30), st.sampled_from([1, 3, 7]), st.floats(0, 1), st.integers(0, 1000))
 @pytest.mark.parametrize("probabilistic", [False, True])
+@pytest.mark.slow
 def test_agrees_with_brute_force(eager, probabilistic, bins, taps, momentum, seed):
     check_against_brute_force(eager, bins, taps, probabilistic, momentum, seed)
 
@@ -153,6 +154,7 @@ def test_an_epoch_without_rows_changes_nothing(eager):
 
 
 @pytest.mark.parametrize("batch_size", [50, 20_000])
+@pytest.mark.slow
 def test_statistics_are_accurate_when_the_mean_dwarfs_the_spread(eager, batch_size):
     rng = np.random.default_rng(0)
     features = (rng.normal(size=(20_000, 3)) + np.array([0, 5_000, -100_000])).astype(np.float32)
@@ -177,6 +179,7 @@ def test_a_constant_column_has_no_variance_and_passes_through(eager):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.slow
 def test_low_precision_features_have_float32_statistics(eager, dtype):
     features, labels = make_batch(size=2000)
     narrow = eager.array(features + 300, dtype)
@@ -294,11 +297,12 @@ def test_counts_pass_two_to_the_31(eager):
     state = FOUR_BINS.observe(FOUR_BINS.init(1), eager.array([[1.0], [3.0]]), [0, 0])
     for _ in range(32):
         state = FOUR_BINS.merge(state, state)
-    assert _tally.read(state.tally) == [2**33, 0, 0, 0]
+    assert tallies.read(state.tally) == [2**33, 0, 0, 0]
     eager.check(FOUR_BINS.end_epoch(state).running_var[0], [1.0])
 
 
 @every_style
+@pytest.mark.slow
 def test_several_devices_give_the_statistics_of_one(style):
     features, labels = make_batch()
     features[:, 1] += 5_000

@@ -103,6 +103,7 @@ def test_evaluation_is_the_identity_and_training_needs_labels(adapters, backend)
 
 
 @pytest.mark.parametrize("compile", [nnx.jit, lambda function: function], ids=["jit", "eager"])
+@pytest.mark.slow
 def test_nnx_layer_observes_applies_and_travels_with_the_model(compile):
     @compile
     def step(layer, features):

@@ -7,6 +7,8 @@ import dualutils as du
 from support.processes import run_ranks
 from support.runner import assert_close, assert_identical, snapshot
 
+pytestmark = pytest.mark.slow
+
 FDS = du.imbalance.FDS(range(5), [0.5, 1.0, 0.5])
 LABELS = np.linspace(0, 4, 40, dtype=np.float32)
 NOISE = np.random.default_rng(0).gamma(2, 1 + LABELS[:, None], (40, 2))

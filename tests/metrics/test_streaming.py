@@ -36,6 +36,7 @@ def assert_whole_dataset(states):
     assert real_fake == pytest.approx(du.metrics.real_fake_accuracy(logits, labels)._asdict())
 
 
+@pytest.mark.slow
 def test_batches_add_up_and_states_merge(run):
     update = run.compile(update_all)
     halves = []
@@ -76,6 +77,7 @@ def test_a_mean_over_nothing_is_nan():
     assert all(map(math.isnan, TopKAccuracy().compute(TopKAccuracy().init()).values()))
 
 
+@pytest.mark.slow
 def test_half_precision_ones_have_mean_one(run, dtype):
     update, state, one = run.compile(Mean().update), Mean().init(), run.array(1.0, dtype)
     for _ in range(1000):

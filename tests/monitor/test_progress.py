@@ -112,6 +112,7 @@ def test_peak_cuda_memory(capsys):
     assert int(re.search(r"peak (\d+) MiB", capsys.readouterr().err)[1]) >= 64
 
 
+@pytest.mark.slow
 def test_tracking_imports_no_framework_and_does_not_start_jax():
     run_python(
         "-c",
@@ -175,6 +176,7 @@ def job(backend, folder):
 
 
 @pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.slow
 def test_two_processes(backend, tmp_path):
     ranks = run_ranks(job, backend, 2, str(tmp_path))
     expected = {"loss": (2.0, 4), "précision": (2**40 + 0.25, 4), "rare": (math.inf, 2)}

@@ -73,6 +73,7 @@ def test_reopening_within_a_second_loses_nothing(tmp_path):
     assert scalars(read(tmp_path), "x") == [(0, 0), (1, 1), (2, 2)]
 
 
+@pytest.mark.slow
 def test_a_script_that_never_closes_loses_nothing(tmp_path):
     script = "import dualutils as du; b = du.monitor.TensorBoard('.')\n"
     run_python("-c", script + "for i in range(200): b.scalar('x', i, i)", cwd=tmp_path)

@@ -37,6 +37,7 @@ def failures(fn, *args, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_portable_function_passes_with_trees_settings_and_indices():
     def fn(params, x, axes, scale, name):
         xp = du.namespace(x)
@@ -139,6 +140,7 @@ def test_a_check_that_could_not_fail_is_refused(fn, args, options, message):
         assert_parity(fn, *args, jit=False, **options)
 
 
+@pytest.mark.slow
 def test_example(capsys):
     runpy.run_path(str(ROOT / "examples" / "own_function.py"), run_name="__main__")
     draft, final = capsys.readouterr().out.split("margin_loss agrees")

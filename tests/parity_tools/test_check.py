@@ -11,8 +11,8 @@ import torch
 import dualutils as du
 import dualutils_jax
 import dualutils_torch
-from dualutils import _check, _math
-from dualutils._check import _catalogue, _command
+from dualutils._cli.check import catalogue, command
+from dualutils._core import numerics
 from support.processes import run_python
 
 
@@ -28,9 +28,9 @@ def check(monkeypatch, capsys):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     def run(*utilities):
-        cases = [case for case in _catalogue.all_cases() if case.utility in utilities]
-        monkeypatch.setattr(_command, "all_cases", lambda: cases)
-        status = _check.main()
+        cases = [case for case in catalogue.all_cases() if case.utility in utilities]
+        monkeypatch.setattr(command, "all_cases", lambda: cases)
+        status = command.main()
         table = read_table(capsys.readouterr().out)
         assert {utility for utility, _ in table} >= set(utilities)
         return status, {key: result for key, result in table.items() if result != "pass"}
@@ -45,19 +45,20 @@ sys.modules.update(dict.fromkeys({frameworks!r}))
 def refuse(*arguments, **options):
     raise SystemExit("check must not use the network")
 socket.socket.connect = socket.getaddrinfo = refuse
-from dualutils._check import _command, main
-cases = [case for case in _command.all_cases() if case.utility.startswith({only!r})]
-_command.all_cases = lambda: cases
-sys.exit(main())
+from dualutils._cli.check import command
+cases = [case for case in command.all_cases() if case.utility.startswith({only!r})]
+command.all_cases = lambda: cases
+sys.exit(command.main())
 """
     output = run_python("-c", script, cwd=tmp_path, DUALUTILS_CACHE=tmp_path / "cache")
     assert list(tmp_path.iterdir()) == []
     return output
 
 
+@pytest.mark.slow
 def test_everything_passes_here(tmp_path):
     output = run_without([], tmp_path)
-    table, utilities = read_table(output), {case.utility for case in _catalogue.all_cases()}
+    table, utilities = read_table(output), {case.utility for case in catalogue.all_cases()}
     everything = {(name, backend) for name in utilities for backend in ("numpy", "torch", "jax")}
     assert everything - table.keys() == {("generative.Inception", "numpy")}
     assert set(table.values()) == {"pass"}
@@ -68,6 +69,7 @@ def test_everything_passes_here(tmp_path):
 @pytest.mark.parametrize(
     ("absent", "only"), [(["torch", "jax"], ""), (["jax"], "checkpoint"), (["torch"], "checkpoint")]
 )
+@pytest.mark.slow
 def test_absent_frameworks_are_named_and_left_out(absent, only, tmp_path):
     output = run_without(absent, tmp_path, only)
     assert {backend for _, backend in read_table(output)} == {"numpy", "torch", "jax"} - {*absent}
@@ -78,7 +80,7 @@ def test_every_array_utility_has_a_case():
     # These compute nothing on a device, or need weights that are not generated.
     exempt = {"kernel_window", "regions", "load_statistics", "save_statistics", "save_image_grid"}
     exempt |= {"DINOv2", "GanMetricsInception", "Evaluation", "Statistics", "statistics"}
-    covered = {case.utility for case in _catalogue.all_cases()}
+    covered = {case.utility for case in catalogue.all_cases()}
     for topic in ("ema", "metrics", "curriculum", "imbalance", "tokens", "generative"):
         module = getattr(du, topic)
         for name in set(module.__all__) - exempt:
@@ -94,6 +96,7 @@ def test_a_planted_value(check, monkeypatch):
     assert (status, list(failed)) == (1, [("metrics.Mean", "torch")])
 
 
+@pytest.mark.slow
 def test_planted_ties(check, monkeypatch):
     monkeypatch.setattr(dualutils_torch, "top_indices", lambda x, k: x.topk(k).indices)
     status, failed = check("metrics.topk")
@@ -119,8 +122,8 @@ def test_a_gradient_that_is_wrong_in_the_shared_formula(check, monkeypatch):
     def absolute(backend, x):
         return du.scale_gradient(backend.xp.abs(x), 1.01)
 
-    monkeypatch.setattr(_command, "installed_backends", lambda: ["numpy", "torch"])
-    monkeypatch.setattr(_math, "absolute", absolute)
+    monkeypatch.setattr(command, "installed_backends", lambda: ["numpy", "torch"])
+    monkeypatch.setattr(numerics, "absolute", absolute)
     status, failed = check("tokens.smoothness_loss")
     assert (status, list(failed)) == (1, [("tokens.smoothness_loss", "torch")])
 
@@ -140,5 +143,5 @@ def test_a_crash_or_a_broken_framework_is_a_failed_row(check, monkeypatch):
 
 @pytest.mark.gpu
 def test_the_gpu_is_among_the_devices(capsys):
-    assert _check.main() == 0
+    assert command.main() == 0
     assert torch.cuda.get_device_name() in capsys.readouterr().out

@@ -7,7 +7,7 @@ import torch
 from pytorch_gan_metrics import core, inception, utils
 
 import dualutils as du
-from dualutils._cli import main
+from dualutils._cli.main import main
 from dualutils.generative import GanMetricsInception, Inception
 from generative.material import generated_weights, random_images, write_folder
 from support.runner import assert_close

@@ -60,6 +60,7 @@ def test_deterministic_is_switched_on_and_then_left_alone(monkeypatch):
     assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
 
 
+@pytest.mark.slow
 def test_imports_no_framework_and_does_not_start_jax():
     script = """
 import sys, dualutils as du
@@ -134,6 +135,7 @@ class Draws(torch.utils.data.Dataset):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
+@pytest.mark.slow
 def test_workers_differ_from_each_other_and_by_epoch():
     loader = DataLoader(Draws(), None, num_workers=2, worker_init_fn=du.run.worker_init_fn)
     items = [*loader, *loader]

@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 
 import dualutils as du
-from dualutils import _tree
+from dualutils._core import trees
 
 RTOL, ATOL = 1e-4, 1e-5
 
@@ -71,7 +71,7 @@ class Runner:
 
 def assert_identical(actual, expected):
     """Two trees, from any backends, hold the same paths, dtypes, shapes and bits."""
-    actual, expected = _tree.flatten(actual), _tree.flatten(expected)
+    actual, expected = trees.flatten(actual), trees.flatten(expected)
     assert actual.keys() == expected.keys()
     for path, leaf in actual.items():
         a, b = du.to_numpy(leaf), du.to_numpy(expected[path])
@@ -81,7 +81,7 @@ def assert_identical(actual, expected):
 
 def assert_close(actual, expected, rtol=RTOL, atol=ATOL):
     """Two trees, from any backends, hold the same paths and shapes, and close values."""
-    actual, expected = _tree.flatten(actual), _tree.flatten(expected)
+    actual, expected = trees.flatten(actual), trees.flatten(expected)
     assert actual.keys() == expected.keys()
     for path, leaf in actual.items():
         a, b = (du.to_numpy(x).astype(np.float64) for x in (leaf, expected[path]))

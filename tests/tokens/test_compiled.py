@@ -1,11 +1,14 @@
 """The whole coarse-to-fine step, sharded and compiled."""
 
 import numpy as np
+import pytest
 
 import dualutils as du
 from dualutils import tokens
 from support.meshes import every_style, make_mesh, run_sharded
 from support.runner import assert_close
+
+pytestmark = pytest.mark.slow
 
 
 def make_batch(size=8, side=4):

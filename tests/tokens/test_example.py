@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+pytestmark = pytest.mark.download("facebook/dinov2-small")
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "coarse_to_fine.py"
 
 

@@ -50,6 +50,7 @@ def test_reference(run, inputs, expected):
 
 @settings(max_examples=10)
 @given(st.integers(1, 6), st.integers(1, 6), st.integers(1, 100), st.data())
+@pytest.mark.slow
 def test_kept_and_rest_partition_any_grid(eager, height, width, percent, data):
     region, patches = data.draw(st.integers(1, min(height, width))), height * width
     rng = np.random.default_rng(data.draw(st.integers(0, 2**32 - 1)))
@@ -70,6 +71,7 @@ def test_kept_and_rest_partition_any_grid(eager, height, width, percent, data):
     eager.check(by_rank.rest, order[:, count:], "index")
 
 
+@pytest.mark.slow
 def test_ties_nan_and_low_precision_select_the_same_tokens_everywhere(eager, dtype):
     rng = np.random.default_rng(0)
     # Sums of tenths tie but for rounding, so any other order of addition picks other windows.

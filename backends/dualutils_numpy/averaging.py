@@ -1,0 +1,29 @@
+"""Moving a whole model's averages at once; `dualutils._core.protocol.averaging` has the hooks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dualutils_numpy.arrays import kind, writable
+
+__all__ = ["blend", "counter"]
+
+
+def counter(value: Any) -> NDArray[np.int32]:
+    return np.asarray(value, np.int32)
+
+
+@np.errstate(all="ignore")
+def blend(
+    averages: Sequence[Any], targets: Sequence[Any], weight: Any, due: Any, donate: bool
+) -> list[Any]:
+    results = [writable(average) if donate else np.array(average) for average in averages]
+    if due is None or due:
+        for average, target in zip(results, targets, strict=True):
+            if weight is not None and kind(average) in ("float", "complex"):
+                average += float(weight) * (target.astype(average.dtype, copy=False) - average)
+            else:
+                average[...] = target
+    return results

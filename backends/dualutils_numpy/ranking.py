@@ -1,0 +1,29 @@
+"""Ordering the entries of a row; `dualutils._core.protocol.ranking` has the hooks."""
+
+from typing import Any
+
+import numpy as np
+
+from dualutils_numpy.arrays import kind, widen
+from dualutils_numpy.rows import take_along
+
+__all__ = ["count_ahead", "top_indices"]
+
+
+def top_indices(x: Any, k: int) -> Any:
+    # An ascending sort puts NaN last. `~` reverses integers without overflowing.
+    reversed_order = -widen(x) if kind(x) == "float" else ~x
+    if not 0 < 4 * k < x.shape[-1]:
+        return np.argsort(reversed_order, axis=-1, kind="stable")[..., :k]
+    # A partition is right wherever the leaders are distinct numbers; sort only the other rows.
+    leaders = np.argpartition(reversed_order, k, axis=-1)[..., : k + 1]
+    leaders = take_along(leaders, np.argsort(take_along(reversed_order, leaders), axis=-1))
+    values = take_along(reversed_order, leaders)
+    unsettled = ~(values[..., :-1] < values[..., 1:]).all(axis=-1)
+    leaders[unsettled] = np.argsort(reversed_order[unsettled], axis=-1, kind="stable")[..., : k + 1]
+    return leaders[..., :k]
+
+
+def count_ahead(x: Any, index: Any, value: Any) -> Any:
+    earlier = np.arange(x.shape[-1]) < index
+    return np.count_nonzero((x > value) | ((x == value) & earlier), axis=-1)

@@ -1,0 +1,1 @@
+"""The `dualutils` command and its subcommands."""

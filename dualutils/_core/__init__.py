@@ -1,0 +1,1 @@
+"""The machinery that the topics share. It imports none of them."""

@@ -1,0 +1,128 @@
+"""Choosing the backend for a call, bringing its arguments there, and running its formula."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from dualutils._core.backends import framework_of, get_backend, load_backend
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def decide(values: Iterable[tuple[str, Any]]) -> tuple[Backend, list[tuple[str, Array]]]:
+    """The backend of some named values, and those among them that are its own arrays."""
+    decided = None
+    natives: list[tuple[str, Array]] = []
+    for name, value in values:
+        framework = None if value is None else framework_of(value)
+        if framework is None:
+            if isinstance(value, (list, tuple)):
+                inner = [(name, array) for array in _arrays_inside(value)]
+                if inner:
+                    backend, natives = decide(natives + inner)
+                    decided = backend.name
+            continue
+        if decided is not None and framework != decided:
+            raise TypeError(
+                f"{natives[0][0]} is a {decided} array but {name} is a {framework} array; "
+                "move one with dualutils.convert"
+            )
+        decided = framework
+        natives.append((name, value))
+    return load_backend(decided or get_backend()), natives
+
+
+def dispatch(**arguments: Any) -> tuple[Backend, list[Any]]:
+    """Find the backend, and return the arguments as its arrays, on one device.
+
+    Each argument is an array, host data, None, or a state (a NamedTuple of these).
+    """
+    values = list(arguments.values())
+    if values and (framework := framework_of(values[0])):
+        backend = load_backend(framework)
+        if _all_like(backend, values[1:], type(values[0]), backend.device(values[0])):
+            return backend, values
+    backend, natives = decide(arguments.items())
+    if natives:
+        first, device = natives[0][0], backend.device(natives[0][1])
+        for name, array in natives[1:]:
+            require_device(name, backend.device(array), first, device)
+    return backend, [_bring(backend, name, value, natives) for name, value in arguments.items()]
+
+
+def _all_like(backend: Backend, values: Any, kind: type, device: Any) -> bool:
+    """Whether nothing needs converting, as on every step of a usual training loop."""
+    for value in values:
+        if type(value) is kind:
+            if backend.device(value) != device:
+                return False
+        elif value is not None and not (
+            _is_state(value) and _all_like(backend, value, kind, device)
+        ):
+            return False
+    return True
+
+
+def require_device(name: str, device: Any, other_name: str, other_device: Any) -> None:
+    if device != other_device:
+        raise ValueError(
+            f"{name} is on {device} but {other_name} is on {other_device}; expected one device. "
+            "Pass like= when you create a state or an array"
+        )
+
+
+def _is_state(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def _arrays_inside(items: Any) -> list[Array]:
+    # A long list of plain numbers is the common case, so its first item speaks for the rest.
+    if not _is_state(items) and len(items) > 64 and isinstance(items[0], (int, float, np.generic)):
+        return []
+    found = []
+    for item in items:
+        if isinstance(item, (list, tuple)):
+            found += _arrays_inside(item)
+        elif item is not None and framework_of(item) is not None:
+            found.append(item)
+    return found
+
+
+def _bring(backend: Backend, name: str, value: Any, natives: list[tuple[str, Array]]) -> Any:
+    if value is None or framework_of(value) is not None:
+        return value
+    if _is_state(value):
+        return type(value)(*[_bring(backend, name, field, natives) for field in value])
+    if isinstance(value, (list, tuple)) and _arrays_inside(value):
+        rows = [_bring(backend, name, item, natives) for item in value]
+        if any(row.shape != rows[0].shape for row in rows):
+            shapes = [tuple(row.shape) for row in rows]
+            raise ValueError(f"{name} must hold arrays of one shape, got {shapes}")
+        return backend.xp.stack(rows)
+    wide = any(array.dtype == backend.xp.float64 for _, array in natives)
+    return backend.adopt(name, value, natives[0][1] if natives else None, narrow=not wide)
+
+
+def formula(*, per_sample: bool = False) -> Callable[[_Function], _Function]:
+    """Mark `f(backend, *arrays, **settings)` as a kernel, which JAX compiles as one program.
+
+    Positional arguments are arrays, None, or trees of them. Keyword-only arguments are hashable
+    settings. If the setting `donate` is true, the first array argument is given up.
+
+    The body may ignore sharding. On an Explicit mesh its results are replicated, or with
+    `per_sample` they keep the sharding of the leading axes that they share with an argument.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        @functools.wraps(function)
+        def run(backend: Backend, *arrays: Any, **settings: Any) -> Any:
+            compiled = backend.compile(function, per_sample, settings.get("donate", False))
+            return compiled(backend, *arrays, **settings)
+
+        return cast(_Function, run)
+
+    return decorate

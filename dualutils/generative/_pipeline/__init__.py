@@ -1,0 +1,1 @@
+"""From folders, batches or a sampler, through a network, to statistics and scores."""

@@ -1,0 +1,107 @@
+"""Dealing numbered samples to processes, and running any extractor on a batch of them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+import dualutils as du
+from dualutils._core.backends import backend_for, backend_of
+from dualutils._core.images import Layout, channels_last
+from dualutils._core.types import Array
+from dualutils.generative._inception_score import read_probabilities
+from dualutils.generative._networks._extractors import Extractor
+from dualutils.generative._statistics import host_float64
+
+AnyExtractor: TypeAlias = Callable[[Array], Any]
+
+
+class Batch(NamedTuple):
+    number: int
+    indices: NDArray[np.int64]  # Always a full batch: the padding starts again from sample 0.
+    counted: NDArray[np.int64]  # The leading indices that are not padding.
+
+
+class Outputs(NamedTuple):
+    """An extractor's results on the host."""
+
+    features: NDArray[np.float64]
+    probabilities: NDArray[np.float64] | None
+
+
+def deal(total: int, batch_size: int, collective: bool) -> Iterator[Batch]:
+    """This process's batches. A batch holds the same samples however many processes there are."""
+    rank, size = (du.distributed.rank(), du.distributed.world_size()) if collective else (0, 1)
+    rounds = -(-total // (batch_size * size))
+    for number in range(rank, rounds * size, size):
+        positions = np.arange(number * batch_size, (number + 1) * batch_size, dtype=np.int64)
+        yield Batch(number, positions % total, positions[positions < total])
+
+
+def extract(extractor: AnyExtractor, images: Array, layout: Layout) -> Outputs:
+    """The outputs for a batch of uint8 images."""
+    if isinstance(extractor, Extractor):
+        batch = channels_last(backend_of(images), images, layout)
+        return _read_outputs(extractor._extract([batch], None), len(images))
+    return _read_outputs(extractor(images), len(images))
+
+
+def extract_decoded(
+    extractor: AnyExtractor, images: Sequence[NDArray[np.uint8]], layout: Layout, like: Array
+) -> Outputs:
+    """The outputs for host HWC images of any sizes. A callable gets them in `layout`, as `like`."""
+    by_size = defaultdict(list)
+    for position, image in enumerate(images):
+        by_size[image.shape].append(position)
+    batches = [np.stack([images[i] for i in positions]) for positions in by_size.values()]
+    if isinstance(extractor, Extractor):
+        parts = [_read_outputs(extractor._extract(batches, like), len(images))]
+    else:
+        parts = [extract(extractor, _present(batch, layout, like), layout) for batch in batches]
+    if len(widths := {part.features.shape[1] for part in parts}) > 1:
+        raise ValueError(
+            f"extractor gave {sorted(widths)} features for images of different sizes; "
+            "it must resize them"
+        )
+    order = np.argsort(np.concatenate(list(by_size.values())))
+    features = np.concatenate([part.features for part in parts])[order]
+    probabilities = [part.probabilities for part in parts if part.probabilities is not None]
+    return Outputs(features, np.concatenate(probabilities)[order] if probabilities else None)
+
+
+def _present(batch: NDArray[np.uint8], layout: Layout, like: Array) -> Array:
+    if layout == "NCHW":
+        batch = np.ascontiguousarray(batch.transpose(0, 3, 1, 2))
+    return du.asarray(batch, backend=backend_for(like).name, like=like)
+
+
+def _read_outputs(result: Any, count: int) -> Outputs:
+    results = result if isinstance(result, (tuple, list)) else (result,)
+    if len(results) not in (1, 2):
+        raise TypeError(
+            f"extractor must return features or (features, probabilities), got {len(results)} items"
+        )
+    arrays = [host_float64("the extractor's result", x) for x in results if x is not None]
+    if not arrays or any(x.ndim != 2 or len(x) != count for x in arrays):
+        raise ValueError(
+            f"extractor must return a row for each of {count} images, shape ({count}, features), "
+            f"got {', '.join(str(x.shape) for x in arrays) or None}"
+        )
+    return Outputs(arrays[0], arrays[1] if len(arrays) == 2 else None)
+
+
+def without_padding(outputs: Outputs, names: Sequence[Any] | NDArray[Any]) -> Outputs:
+    """The leading rows, checked. `names` has one entry for each, for errors."""
+    features, probabilities = outputs.features[: len(names)], outputs.probabilities
+    finite = np.isfinite(features).all(axis=1)
+    if not finite.all():
+        raise ValueError(
+            f"extractor gave NaN or infinite features for sample {names[int(finite.argmin())]}"
+        )
+    if probabilities is not None:
+        probabilities = read_probabilities(
+            "the extractor's probabilities", probabilities[: len(names)]
+        )
+    return Outputs(features, probabilities)
