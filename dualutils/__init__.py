@@ -21,6 +21,8 @@ _TOPICS = (
     "imbalance",
     "metrics",
     "monitor",
+    "plot",
+    "port",
     "run",
     "testing",
     "tokens",

@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 BACKENDS = os.environ.get("DUALUTILS_TEST_BACKENDS", "numpy,torch,jax").split(",")
 EAGER = [(name, None) for name in BACKENDS]
 COMPILED = [mode for mode in [("torch", "aot_eager"), ("jax", "jit")] if mode[0] in BACKENDS]
+PRETEND = [("torch", None, "gpu")] if "torch" in BACKENDS else []
 
 
 def _fixture(modes):
@@ -40,20 +41,27 @@ def _fixture(modes):
     return pytest.fixture(params=params)(runner)
 
 
-run = _fixture(EAGER + COMPILED)
-"""Every backend, eager and compiled."""
+run = _fixture(EAGER + COMPILED + PRETEND)
+"""Every backend, eager and compiled, and torch on the pretend GPU."""
 
 eager = _fixture(EAGER)
 """Every backend, eager only: for errors, host-side calls and property tests."""
 
-traced = _fixture(COMPILED)
-"""jax.jit and torch.compile(fullgraph=True), where values cannot be seen."""
+traced = _fixture(COMPILED + PRETEND)
+"""jax.jit, torch.compile(fullgraph=True) and the pretend GPU, where values cannot be seen."""
 
-autodiff = _fixture([mode for mode in EAGER + COMPILED if mode[0] != "numpy"])
+autodiff = _fixture([mode for mode in EAGER + COMPILED + PRETEND if mode[0] != "numpy"])
 """The modes that have gradients."""
 
 inductor = _fixture([("torch", "inductor")] if "torch" in BACKENDS else [])
 """torch.compile with real code generation. It is slow, so each topic has one such test."""
+
+
+@pytest.fixture
+def gpu():
+    """The pretend GPU, as a device to move tensors to; see `support.gpu`."""
+    with Runner("torch", None, "gpu") as runner:
+        yield runner.device
 
 
 @pytest.fixture(params=["float32", "bfloat16", "float16"])

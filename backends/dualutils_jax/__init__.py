@@ -10,6 +10,7 @@ import jax.numpy as xp
 from dualutils_jax.arrays import (
     adopt,
     as_index,
+    can_follow,
     copy,
     device,
     find_dtype,

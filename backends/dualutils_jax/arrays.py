@@ -60,6 +60,10 @@ def device(x: jax.Array) -> None:
     return None
 
 
+def can_follow(x: jax.Array, like: jax.Array) -> bool:
+    return False
+
+
 def move(x: jax.Array, like: jax.Array) -> jax.Array:
     if is_traced(like) or not like.committed:
         return x

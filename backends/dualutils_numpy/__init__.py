@@ -10,6 +10,7 @@ import numpy as xp
 from dualutils_numpy.arrays import (
     adopt,
     as_index,
+    can_follow,
     copy,
     device,
     find_dtype,

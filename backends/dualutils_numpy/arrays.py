@@ -41,6 +41,10 @@ def device(x: Any) -> None:
     return None
 
 
+def can_follow(x: Any, like: Any) -> bool:
+    return False
+
+
 def move(x: Any, like: Any) -> Any:
     return x
 

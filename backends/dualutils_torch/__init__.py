@@ -10,6 +10,7 @@ import array_api_compat.torch as xp
 from dualutils_torch.arrays import (
     adopt,
     as_index,
+    can_follow,
     copy,
     device,
     find_dtype,

@@ -21,7 +21,12 @@ def adopt(name: str, value: Any, like: Tensor | None = None, *, narrow: bool = F
         tensor = _from_numpy(host.adopt(name, value))
     if narrow and tensor.dtype == torch.float64:
         tensor = tensor.float()
-    return tensor if like is None else move(tensor, like)
+    if like is None:
+        return tensor
+    if tensor.ndim == 0 and can_follow(tensor, like) and not torch.compiler.is_compiling():
+        # As a kernel's argument it needs no upload, which a CUDA graph could not capture.
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=like.device)
+    return move(tensor, like)
 
 
 def _from_numpy(array: NDArray[Any]) -> Tensor:
@@ -64,6 +69,10 @@ def _holds_tensors(x: Any) -> bool:
 
 def device(x: Tensor) -> torch.device:
     return x.device
+
+
+def can_follow(x: Tensor, like: Tensor) -> bool:
+    return x.is_cpu and not (like.is_cpu or like.is_meta)
 
 
 def move(x: Tensor, like: Tensor) -> Tensor:

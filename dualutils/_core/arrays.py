@@ -39,12 +39,12 @@ def asarray(
     target = source if holds_arrays and like is backend is None else backend_for(like, backend)
     if not holds_arrays:
         wide = dtype is not None or (like is not None and like.dtype == target.xp.float64)
-        x = target.adopt("x", x, like, narrow=not wide)
+        x = target.adopt("x", x, narrow=not wide)
     elif target is not source:
         x = _convert_leaf("x", x, target, copy=True)
-    if like is not None:
-        x = target.move(x, like)
-    return x if dtype is None else _cast(target, x, _find_dtype(target, dtype))
+    if dtype is not None:  # Before the move: some devices refuse float64.
+        x = _cast(target, x, _find_dtype(target, dtype))
+    return x if like is None else target.move(x, like)
 
 
 def _cast(backend: Backend, x: Array, dtype: Any) -> Array:

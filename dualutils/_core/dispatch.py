@@ -48,9 +48,12 @@ def dispatch(**arguments: Any) -> tuple[Backend, list[Any]]:
             return backend, values
     backend, natives = decide(arguments.items())
     if natives:
-        first, device = natives[0][0], backend.device(natives[0][1])
+        # An array on an accelerator leads, and those on the host follow it.
+        natives = [x for x in natives if backend.can_follow(natives[0][1], x[1])] + natives
+        first, like = natives[0]
         for name, array in natives[1:]:
-            require_device(name, backend.device(array), first, device)
+            if not backend.can_follow(array, like):
+                require_device(name, backend.device(array), first, backend.device(like))
     return backend, [_bring(backend, name, value, natives) for name, value in arguments.items()]
 
 
@@ -93,8 +96,11 @@ def _arrays_inside(items: Any) -> list[Array]:
 
 
 def _bring(backend: Backend, name: str, value: Any, natives: list[tuple[str, Array]]) -> Any:
-    if value is None or framework_of(value) is not None:
-        return value
+    if value is None:
+        return None
+    if framework_of(value) is not None:
+        like = natives[0][1]
+        return value if backend.device(value) == backend.device(like) else backend.move(value, like)
     if _is_state(value):
         return type(value)(*[_bring(backend, name, field, natives) for field in value])
     if isinstance(value, (list, tuple)) and _arrays_inside(value):

@@ -19,7 +19,7 @@ def pick(backend: Backend, x: Array, ids: Array) -> Array:
 
 def absolute(backend: Backend, x: Array) -> Array:
     """`|x|`, with gradient 0 at 0."""
-    return x * backend.xp.sign(backend.stop_gradient(x))
+    return backend.xp.where(x == 0, 0.0, backend.xp.abs(x))
 
 
 def clip(backend: Backend, x: Array, low: float, high: float) -> Array:

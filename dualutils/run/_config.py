@@ -47,7 +47,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
     """The children of a container that names them, static ones too. None for anything else."""
     named = trees.is_record(value) or isinstance(value, Mapping) or hasattr(value, "_fields")
     # JAX opens a partial function or a module, but a config wants its text.
-    if not named and (callable(value) or isinstance(value, Sequence)):
+    is_function = callable(value) and not hasattr(value, "shape")
+    if not named and (is_function or isinstance(value, Sequence)):
         return None
     opened = trees.open_node(value)
     if opened is None:

@@ -144,6 +144,7 @@ def test_bad_arguments_are_named_and_write_nothing(tmp_path, call, message):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_fifty_kills_never_leave_the_folder_without_a_checkpoint(tmp_path):
     reports = json.loads(run_python(Path(__file__).with_name("kill_saves.py"), tmp_path, 50))
     assert len(reports) == 50

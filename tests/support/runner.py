@@ -1,8 +1,10 @@
 """Running one test body on any backend, eager or compiled."""
 
+import contextlib
 import importlib
 
 import numpy as np
+import pytest
 
 import dualutils as du
 from dualutils._core import trees
@@ -13,15 +15,23 @@ RTOL, ATOL = 1e-4, 1e-5
 class Runner:
     """Makes a backend's arrays, calls functions in its mode, and checks their results."""
 
-    def __init__(self, backend, compiler=None):
-        self.backend, self.compiler = backend, compiler
+    def __init__(self, backend, compiler=None, device=None):
+        self.backend, self.compiler, self.device = backend, compiler, device
+        self._context = contextlib.ExitStack()
         self.framework = importlib.import_module(backend)
         self.index_dtype = "int32" if backend == "jax" else "int64"
 
     def __enter__(self):
+        if self.device:
+            from support import gpu
+
+            if not gpu.SUPPORTED:
+                pytest.skip("this torch cannot register a device from Python")
+            self.device = self._context.enter_context(gpu.pretend_gpu())
         return self
 
     def __exit__(self, *exception):
+        self._context.close()
         if self.backend == "torch" and self.compiler:
             self.framework.compiler.reset()
 
@@ -30,7 +40,8 @@ class Runner:
         values = np.array(values)
         if dtype is None and values.dtype == np.float64:
             dtype = "float32"
-        return du.asarray(values, backend=self.backend, dtype=dtype)
+        array = du.asarray(values, backend=self.backend, dtype=dtype)
+        return array.to(self.device) if self.device else array
 
     def compile(self, function):
         """`function` as this mode runs it. Its arguments are arrays; close over the settings."""
@@ -59,6 +70,7 @@ class Runner:
         own_type = {"numpy": "ndarray", "torch": "Tensor", "jax": "Array"}[self.backend]
         scalars = (np.generic,) if self.backend == "numpy" else ()
         assert isinstance(actual, (getattr(self.framework, own_type), *scalars)), type(actual)
+        assert not self.device or actual.device == self.device
         actual = du.to_numpy(actual)
         assert actual.dtype.name == (self.index_dtype if dtype == "index" else dtype)
         assert actual.shape == np.shape(expected)

@@ -3,17 +3,18 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+import dualutils as du
 from dualutils._core import trees
 from dualutils._core.backends import backend_of, is_array
 from dualutils._core.probes import probes_for
 from dualutils._core.types import Array, Tree
-from dualutils.testing._call import Call, narrow
+from dualutils.testing._call import Call, is_float_array, narrow
 from dualutils.testing._compare import ATOL, RTOL, compare
 
 _STEP = 1e-6
@@ -42,12 +43,15 @@ class Case:
     rtol: float = RTOL
     atol: float = ATOL
 
+    def call(self, *arguments: Tree) -> Tree:
+        return self.function(*arguments)
+
     def runs_on(self, backend: str) -> bool:
         return not self.needs_framework or _is_framework(backend)
 
     def run(self, backend: str, like: Array) -> Outcome:
         """Never raises: one broken utility must not hide the state of the others."""
-        call = Call(self.function, self.arguments, backend, like=like, varied=1)
+        call = Call(self.call, self.arguments, backend, like=like, varied=1)
         try:
             found, expected = {"result": call.result()}, {"result": self._result}
             if self.grad and _is_framework(backend):
@@ -65,7 +69,7 @@ class Case:
             return leaf.astype(np.float64) if is_array(leaf) and leaf.dtype == np.float32 else leaf
 
         arguments = trees.map_leaves(widen, self.arguments)
-        return Call(self.reference or self.function, arguments, "numpy", varied=1)
+        return Call(self.reference or self.call, arguments, "numpy", varied=1)
 
     @functools.cached_property
     def _result(self) -> Tree:
@@ -95,3 +99,60 @@ def _require_backend(results: Tree, backend: str) -> None:
         if is_array(leaf) and backend_of(leaf).name != backend:
             name = trees.describe(path[0], path[1:])
             raise TypeError(f"{name} came back as a {backend_of(leaf).name} array")
+
+
+@dataclass(frozen=True)
+class Step(Case):
+    """A call that a training step makes, so it must also compile, and never wait or upload.
+
+    With `init`, the call is `function(init(arguments[0]), *arguments)`. Arrays in
+    `arguments` are traced, and all else is constant.
+    """
+
+    init: Callable[[Array], Tree] | None = field(default=None, kw_only=True)
+
+    def start(self, arguments: tuple[Tree, ...]) -> tuple[Tree, ...]:
+        """The arguments of `function`: these, after a new state if it takes one."""
+        if self.init is None:
+            return arguments
+        like = next(iter(trees.flatten(arguments[0]).values()))
+        state = self.init(arguments[0])
+        return as_precise_as(like, state) if is_float_array(like) else state, *arguments
+
+    def call(self, *arguments: Tree) -> Tree:
+        return self.function(*self.start(arguments))
+
+
+class Inputs:
+    """Seeded float32 data. NumPy promises that `RandomState` never changes its stream."""
+
+    def __init__(self) -> None:
+        self._random = np.random.RandomState(0)
+
+    def normal(self, *shape: int) -> NDArray[np.float32]:
+        return self._random.standard_normal(shape).astype(np.float32)
+
+    def between(self, low: float, high: float, *shape: int) -> NDArray[np.float32]:
+        return self._random.uniform(low, high, shape).astype(np.float32)
+
+    def below(self, limit: int, *shape: int) -> NDArray[np.int64]:
+        return self._random.randint(0, limit, shape, np.int64)
+
+    def mask(self, size: int) -> NDArray[np.bool_]:
+        return self.below(4, size) > 0
+
+    def tied(self, *shape: int) -> NDArray[np.float32]:
+        """Halves, so with many ties and both zeros, and a few NaNs of either sign."""
+        values = (np.round(2 * self.normal(*shape)) / 2).astype(np.float32)
+        values.flat[3::41], values.flat[7::43] = np.nan, -np.nan
+        return values
+
+
+def as_precise_as(x: Array, state: Tree) -> Tree:
+    """States start in float32, which would hold the float64 run back."""
+
+    def cast(_: trees.Path, leaf: Array) -> Array:
+        is_float = leaf.dtype == du.namespace(leaf).float32
+        return du.asarray(leaf, dtype=x.dtype) if is_float else leaf
+
+    return trees.map_leaves(cast, state)

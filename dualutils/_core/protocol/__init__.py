@@ -43,6 +43,9 @@ class Backend(Averaging, Losses, Ranking, Rows, Protocol):
     def device(self, x: Array) -> Any:
         """The `device=` that puts a new array beside `x`; None if the framework sees to it."""
 
+    def can_follow(self, x: Array, like: Array) -> bool:
+        """Whether `x` is on the host, and must be moved to the accelerator that `like` is on."""
+
     def move(self, x: Array, like: Array) -> Array:
         """Put `x` on `like`'s device, or whole on each of its devices."""
 
