@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dualutils as du
+from dualutils._core import validation
 from support.runner import Runner
 
 settings.register_profile(
@@ -70,9 +71,10 @@ def dtype(request):
 
 
 @pytest.fixture(autouse=True)
-def _reset_default_backend():
+def _reset_the_library():
     yield
     du.set_backend(None)
+    validation._warned.clear()
 
 
 def pytest_runtest_setup(item):

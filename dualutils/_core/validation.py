@@ -1,7 +1,10 @@
 """Argument checks shared by the topics. Each error names the argument, what came, and the fix."""
 
+import inspect
 import math
-from collections.abc import Sequence
+import sys
+import warnings
+from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -160,3 +163,18 @@ def first_unmasked(backend: Backend, bad: NDArray[np.bool_], mask: Any) -> int |
             return None
         bad = bad.reshape(counted.size, -1) & counted.reshape(-1, 1)
     return int(bad.argmax()) if bad.any() else None
+
+
+_warned: set[Hashable] = set()
+
+
+def warn_once(key: Hashable, message: str) -> None:
+    """Warn at the caller's own line, the first time for each `key`. A step may call this."""
+    torch = sys.modules.get("torch")
+    if (torch is not None and torch.compiler.is_compiling()) or key in _warned:
+        return
+    _warned.add(key)
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("dualutils"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
