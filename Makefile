@@ -4,10 +4,11 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-fast lint format bench test-peers test-matrix
+.PHONY: demo test test-fast lint format docs bench bench-quality test-peers test-matrix
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/quickstart.py
+	$(BIN)/python examples/switch_frameworks.py
 
 test: .venv/dev.stamp
 	$(PYTEST) $(ARGS)
@@ -25,8 +26,14 @@ format: .venv/dev.stamp
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
+docs: .venv/dev.stamp
+	$(BIN)/mkdocs build
+
 bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/run.py --device $(DEVICE) $(TOPICS)
+
+bench-quality: .venv/bench.stamp
+	$(BIN)/python benchmarks/quality_curriculum.py $(ARGS)
 
 test-peers:
 	bash tests/peers/run.sh
@@ -46,7 +53,8 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/demo.stamp
 
-# Only timm's EMA file is used, so its torchvision is not needed.
+# Only two of timm's files are used, so its torchvision is not needed.
 .venv/bench.stamp: .venv/dev.stamp
 	$(INSTALL) --no-deps timm
+	$(INSTALL) cleanlab
 	touch $@

@@ -1,5 +1,7 @@
 """What the library costs before any arithmetic: dispatch, and its import."""
 
+import functools
+import operator
 import os
 import subprocess
 import sys
@@ -8,9 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dualutils._core.dispatch import dispatch
-from harness import Row, compare, measure, place
-
-BUDGET = 2e-6
+from harness import Row, compare, place
 
 
 def fresh_import(module: str) -> None:
@@ -19,16 +19,15 @@ def fresh_import(module: str) -> None:
     subprocess.run([sys.executable, "-c", f"import {module}"], check=True, env=environment)
 
 
-def time_dispatch(logits: object, labels: object) -> float:
-    return measure({"ours": lambda: dispatch(logits=logits, labels=labels, mask=None)})["ours"]
-
-
 def rows(device: str) -> Iterator[Row]:
     for backend in ("torch", "jax"):
         logits, labels = place((np.eye(2, dtype=np.float32), np.arange(2)), backend, device)
-        seconds = time_dispatch(logits, labels)
-        yield Row(
-            "Dispatch of two arrays and a None", backend, seconds, "budget", BUDGET, at_most=1
+        yield compare(
+            "Dispatch of two arrays and a None",
+            backend,
+            functools.partial(dispatch, logits=logits, labels=labels, mask=None),
+            {"one small addition": functools.partial(operator.add, logits, logits)},
+            at_most=1.5,
         )
     yield compare(
         "import dualutils, in a new interpreter",

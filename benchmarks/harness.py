@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 # Without these, glibc returns large blocks to the system and ratios swing fivefold.
@@ -31,7 +32,7 @@ class Row:
     at_most: float | None = None
     at_least: float | None = None
     tenfold: float | None = None  # Our cost at ten times the size.
-    unit: str = "s"  # Or "B", for bytes.
+    unit: str = "s"  # Or "B" for bytes, or "ops" for a count of operations.
 
     @property
     def met(self) -> bool:
@@ -39,23 +40,28 @@ class Row:
             return self.other / self.ours >= self.at_least
         return self.at_most is None or self.ours / self.other <= self.at_most
 
-    def cells(self) -> list[str]:
+    def cells(self, targets: bool = True) -> list[str]:
         if self.at_least is not None:
             ratio, target = f"{self.other / self.ours:.2f}x faster", f">= {self.at_least:g}"
         else:
             ratio = f"{self.ours / self.other:.2f}x"
             target = "none" if self.at_most is None else f"<= {self.at_most:g}"
-        return [
+        cells = [
             self.name,
             self.backend,
             self._amount(self.ours),
             f"{self._amount(self.other)} {self.other_name}",
             ratio,
+        ]
+        internal = [
             target if self.met else f"{target} MISSED",
             "" if self.tenfold is None else self._amount(self.tenfold),
         ]
+        return cells + internal * targets
 
     def _amount(self, value: float) -> str:
+        if self.unit == "ops":
+            return f"{value:g}"
         scales = [(1e6, "MB")] if self.unit == "B" else [(1, "s"), (1e-3, "ms"), (1e-6, "us")]
         scale, suffix = next((pair for pair in scales if value >= pair[0]), scales[-1])
         return f"{value / scale:.{3 if value / scale < 999.5 else 5}g} {suffix}"
@@ -129,9 +135,10 @@ def place(values: Any, backend: str, device: str) -> Any:
     return trees.map_leaves(lambda _, x: x.to(device), arrays) if backend == "torch" else arrays
 
 
-def print_table(rows: Iterable[Row]) -> None:
-    header = ["Benchmark", "Backend", "Ours", "Peer or floor", "Ratio", "Target", "Ours at 10x"]
-    lines = [header, *(row.cells() for row in rows)]
+def print_table(rows: Iterable[Row], *, targets: bool = True) -> None:
+    header = ["Benchmark", "Backend", "Ours", "Peer or floor", "Ratio"]
+    header += ["Target", "Ours at 10x"] * targets
+    lines = [header, *(row.cells(targets) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     for line in lines:
@@ -149,4 +156,5 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Time dualutils against its peers and floors.")
     parser.add_argument("topics", nargs="*", help="for example ema or tokens; all by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--manual", type=Path, help="also write the table, without targets, here")
     return parser.parse_args()

@@ -3,6 +3,7 @@
 Each `bench_TOPIC.py` defines `rows(device)`, which yields `harness.Row`s.
 """
 
+import contextlib
 import importlib
 import multiprocessing
 import sys
@@ -29,6 +30,9 @@ def main() -> None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             rows += pool.submit(run_topic, topic, arguments.device).result()
     harness.print_table(rows)
+    if arguments.manual:
+        with arguments.manual.open("w") as file, contextlib.redirect_stdout(file):
+            harness.print_table(rows, targets=False)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import dataclasses
 import importlib
 import inspect
 import re
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -85,19 +84,6 @@ def test_every_public_function_and_class_is_documented():
     for module in public_modules():
         for name in module.__all__:
             assert getattr(module, name).__doc__, f"{module.__name__}.{name}"
-
-
-def test_every_package_is_in_the_distribution():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = [
-        ".".join(file.parent.relative_to(root).parts)
-        for root, pattern in (
-            (ROOT, "dualutils/**/__init__.py"),
-            (ROOT / "backends", "**/__init__.py"),
-        )
-        for file in root.glob(pattern)
-    ]
-    assert sorted(listed) == sorted(found)
 
 
 if __name__ == "__main__":

@@ -27,8 +27,13 @@ def asarray(
     """Make `x` an array of `backend`, or one on `like`'s backend and device.
 
     With neither, a tensor or JAX array stays where it is and other data goes to the default
-    backend. On torch and JAX, host float64 becomes float32 unless `like` is float64. `dtype` is
-    a name such as "bfloat16", or any framework's dtype.
+    backend. On torch and JAX, host float64 becomes float32 unless `like` is float64.
+
+    Args:
+        x: Any backend's array, or numbers: a scalar, nested lists or a pandas column.
+        backend: Where the result goes.
+        like: An array whose backend and device the result takes.
+        dtype: A name such as "bfloat16", or any framework's dtype. Floats are clipped to uint8.
 
     >>> asarray([1.0, 2.0], backend="torch")
     tensor([1., 2.])
@@ -66,6 +71,9 @@ def _find_dtype(backend: Backend, dtype: Any) -> Any:
 def to_numpy(x: Any) -> NDArray[Any]:
     """Copy `x` to a NumPy array, bit for bit. bfloat16 uses the `ml_dtypes` type.
 
+    Args:
+        x: Any backend's array, on any device, or numbers. Waits for the device.
+
     >>> to_numpy(asarray([1.5], backend="jax", dtype="bfloat16")).dtype.name
     'bfloat16'
     """
@@ -77,6 +85,9 @@ def to_numpy(x: Any) -> NDArray[Any]:
 
 def namespace(*arrays: Tree) -> Any:
     """The array API module for `arrays`, to write a function once for every backend.
+
+    Args:
+        *arrays: Arrays, or trees of them. Without a tensor or JAX array, the default backend's.
 
     >>> x = asarray([3.0, 4.0], backend="torch")
     >>> xp = namespace(x)
@@ -92,7 +103,11 @@ def convert(tree: Tree, backend: BackendName, *, copy: bool = True) -> Tree:
 
     Dtypes are kept, but for JAX without x64: float64 becomes float32, and an integer that does
     not fit 32 bits raises. Copies from another framework are made through the host.
-    `copy=False` shares memory (and so the device) where it can; do not write to shared memory.
+
+    Args:
+        tree: Arrays in dicts, lists, tuples, dataclasses, Namespaces or JAX pytree nodes.
+        backend: Where the arrays go.
+        copy: False shares memory, and so the device, where it can. Do not write to it then.
 
     >>> convert({"weight": np.ones(2, np.float32), "name": "head"}, "torch")
     {'weight': tensor([1., 1.]), 'name': 'head'}
@@ -133,7 +148,9 @@ def _can_share(source: Backend, x: Array, target: Backend) -> bool:
 def scale_gradient(x: ArrayT | HostData, rate: float | Array) -> ArrayT:
     """Return exactly `x`, and multiply the gradient that flows back through it by `rate`.
 
-    `rate` is a number, or a scalar array so that a schedule does not recompile the step.
+    Args:
+        x: A floating-point array of any shape.
+        rate: A number, or a scalar array so that a schedule does not recompile the step.
 
     >>> x = asarray([2.0], backend="torch").requires_grad_()
     >>> scale_gradient(x, -0.5).sum().backward()

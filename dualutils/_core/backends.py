@@ -125,7 +125,10 @@ _chosen: BackendName | None = None
 
 
 def set_backend(name: BackendName | None) -> None:
-    """Choose "torch", "jax" or "numpy" for calls that get no tensor or JAX array; None resets.
+    """Choose the backend for calls that get no tensor or JAX array.
+
+    Args:
+        name: "torch", "jax" or "numpy". None goes back to `DUALUTILS_BACKEND`, or else NumPy.
 
     >>> set_backend("torch")
     >>> get_backend()
@@ -146,6 +149,9 @@ def get_backend() -> BackendName:
 @contextlib.contextmanager
 def use_backend(name: BackendName | None) -> Iterator[None]:
     """Choose the default backend within a `with` block, for this thread only.
+
+    Args:
+        name: "torch", "jax" or "numpy". None leaves the choice to `set_backend`.
 
     >>> with use_backend("jax"):
     ...     get_backend()

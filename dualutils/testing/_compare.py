@@ -20,10 +20,13 @@ _MISSING = object()
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """One pair of leaves. `problem` says why they do not agree, and is None if they do.
+    """One pair of leaves.
 
-    `error` is the largest `|a - b|`, and `relative_error` the largest `|a - b| / |b|`. Both are
-    infinite for leaves that cannot be compared.
+    Attributes:
+        path: The keys that lead to the pair.
+        error: The largest `|a - b|`; infinite for leaves that cannot be compared.
+        relative_error: The largest `|a - b| / |b|`, likewise.
+        problem: Why they do not agree, or None if they do.
     """
 
     path: tuple[Any, ...]
@@ -34,12 +37,17 @@ class Difference:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The result of `compare`. It is true if every leaf agrees, and prints as a table."""
+    """The result of `compare`. It is true if every leaf agrees, and prints as a table.
+
+    Attributes:
+        leaves: A `Difference` for each path, the worst first.
+    """
 
     leaves: tuple[Difference, ...]
 
     @property
     def ok(self) -> bool:
+        """Whether every leaf agrees."""
         return all(leaf.problem is None for leaf in self.leaves)
 
     def __bool__(self) -> bool:
@@ -64,6 +72,12 @@ def compare(a: Tree, b: Tree, *, rtol: float = RTOL, atol: float = ATOL) -> Repo
     Leaves pair by path, and agree if their shapes and dtypes match and their values do. Floats
     need `|a - b| <= atol + rtol * |b|`, with NaN equal to NaN; all else must be equal. Each
     framework's index integer (int64, but int32 in JAX) counts as the same dtype.
+
+    Args:
+        a: A tree of any backend's arrays, numbers and other values.
+        b: The tree to compare it with, whose values are the reference.
+        rtol: The error allowed, relative to each value of `b`.
+        atol: The absolute error allowed beside that.
 
     >>> import torch
     >>> ported = {"bias": torch.zeros(2), "weight": torch.tensor([1.0, 2.5])}

@@ -23,11 +23,15 @@ def assert_parity(
 ) -> None:
     """Raise `AssertionError` unless `fn(*args)` gives the same on each backend, eager and jitted.
 
-    Arrays and lists of numbers in `args` become each backend's arrays, with float64 as float32.
-    All else, tuples of numbers included, is passed as it is and held constant. `backends` defaults
-    to NumPy and each installed framework; the first is the reference. Results must agree as in
-    `compare`, and with `grad` so must the gradients for every float array in `args`.
-    `jit=False` leaves out `jax.jit` and `torch.compile(fullgraph=True)`.
+    Args:
+        fn: Takes any backend's arrays and returns a tree. Results must agree as in `compare`.
+        *args: Arrays and lists of numbers become each backend's arrays, with float64 as float32.
+            All else, tuples of numbers included, is passed as it is and held constant.
+        backends: By default NumPy and each installed framework. The first is the reference.
+        grad: Whether the gradients for every float array in `args` must agree too.
+        rtol: The relative error allowed.
+        atol: The absolute error allowed.
+        jit: False leaves out `jax.jit` and `torch.compile(fullgraph=True)`.
 
     >>> import dualutils as du
     >>> def norm(x):

@@ -1,0 +1,109 @@
+"""MkDocs hooks: the README as the first page, the reference, and the files that pages link to.
+
+The build is strict, so each warning here fails it.
+"""
+
+import inspect
+import logging
+import pkgutil
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mkdocs.structure.files import File, Files
+
+ROOT = Path(__file__).parents[2]
+PUBLIC_API = ROOT / "tests" / "data" / "public_api.txt"
+# A link out of docs/, to an example or another file of the repository.
+_OUTSIDE_LINK = re.compile(r"\]\(\.\./([^)#]+)(#[^)]*)?\)")
+
+log = logging.getLogger("mkdocs.hooks.pages")
+
+
+def public_names() -> list[str]:
+    lines = PUBLIC_API.read_text().splitlines()
+    return [line.partition("(")[0] for line in lines if line.startswith("dualutils.")]
+
+
+def names_by_module() -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name in public_names():
+        owner = name.rpartition(".")[0]
+        is_member = inspect.isclass(pkgutil.resolve_name(owner))
+        if not is_member and not inspect.ismodule(pkgutil.resolve_name(name)):
+            found.setdefault(owner, []).append(name)
+    return dict(sorted(found.items()))
+
+
+def first_page() -> str:
+    """The README, with its links as they would be written from docs/."""
+    text = re.sub(r"\]\((?!https?:|#)", "](../", (ROOT / "README.md").read_text())
+    return text.replace("](../docs/", "](")
+
+
+def linked_files() -> list[str]:
+    texts = [first_page(), *(page.read_text() for page in (ROOT / "docs").glob("*.md"))]
+    linked = {link[1] for text in texts for link in _OUTSIDE_LINK.finditer(text)}
+    examples = {f"examples/{file.name}" for file in (ROOT / "examples").glob("*.py")}
+    return sorted(path for path in linked | examples if (ROOT / path).is_file())
+
+
+def on_config(config: Any) -> None:
+    examples = [path for path in linked_files() if path.endswith(".py") and "examples/" in path]
+    config.nav[-1:-1] = [
+        {"Reference": [{module: f"reference/{module}.md"} for module in names_by_module()]},
+        {"Examples": [{Path(path).name: f"files/{path}.md"} for path in examples]},
+    ]
+
+
+def on_files(files: Files, config: Any) -> None:
+    def add(path: str, text: str) -> None:
+        files.append(File.generated(config, path, content=text))
+
+    add("index.md", first_page())
+    for module, names in names_by_module().items():
+        entries = "".join(f"\n::: {name}\n" for name in names)
+        add(
+            f"reference/{module}.md",
+            f"# {module}\n\n{pkgutil.resolve_name(module).__doc__}\n{entries}",
+        )
+    for path in linked_files():
+        language = "python" if path.endswith(".py") else "text"
+        source = f"````{language}\n{(ROOT / path).read_text()}````"
+        add(f"files/{path}.md", f"---\nsearch: {{exclude: true}}\n---\n# {path}\n\n{source}\n")
+    for problem in undocumented():
+        log.warning(problem)
+
+
+def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
+    if page.file.src_uri == "tour.md":
+        page.meta["hide"] = ["navigation", "toc"]  # Two scripts need the whole width.
+    if "/" in page.file.src_uri:
+        return markdown
+    return _OUTSIDE_LINK.sub(r"](files/\1.md)", markdown.replace("](../README.md", "](index.md"))
+
+
+def undocumented() -> Iterator[str]:
+    """Each public name without a docstring, and each argument that its docstring leaves out."""
+    for name in public_names():
+        value = pkgutil.resolve_name(name)
+        if name.endswith("__") and not name.endswith("__call__"):
+            continue
+        text = value.__doc__ if inspect.isclass(value) else inspect.getdoc(value)
+        if not text or text.startswith(f"{name.rpartition('.')[2]}("):
+            yield f"{name} has no docstring"
+        elif inspect.isfunction(value) or inspect.isclass(value):
+            if inspect.isclass(value):
+                text += value.__init__.__doc__ or ""
+            for argument in arguments_of(name):
+                if not re.search(
+                    rf"^\s*\**{argument}( \(.*\))?:|`{argument}\b", text, re.MULTILINE
+                ):
+                    yield f"{name} does not say what {argument} is"
+
+
+def arguments_of(name: str) -> list[str]:
+    line = re.search(rf"^{re.escape(name)}\((.*)\)$", PUBLIC_API.read_text(), re.MULTILINE)
+    without_defaults = re.sub(r"\([^()]*\)", "", line[1]) if line else ""
+    return re.findall(r"(?:^|, )\**([a-zA-Z]\w*)", without_defaults)
