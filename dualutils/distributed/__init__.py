@@ -3,6 +3,7 @@
 With no process group, every call acts as one process.
 """
 
+from dualutils.distributed._batches import train_batches
 from dualutils.distributed._broadcast import broadcast
 from dualutils.distributed._gather import eval_batches, gather
 from dualutils.distributed._group import init, is_main, local_rank, rank, shutdown, world_size
@@ -23,5 +24,6 @@ __all__ = [
     "rank",
     "shutdown",
     "sync",
+    "train_batches",
     "world_size",
 ]

@@ -2,7 +2,7 @@
 
 from dualutils.run._config import load_config, save_config
 from dualutils.run._directory import prepare_directory
-from dualutils.run._schedule import step_schedule
+from dualutils.run._schedule import step_schedule, warmup_cosine
 from dualutils.run._seeding import rng_state, seed_everything, set_rng_state, worker_init_fn
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "seed_everything",
     "set_rng_state",
     "step_schedule",
+    "warmup_cosine",
     "worker_init_fn",
 ]

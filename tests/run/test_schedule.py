@@ -16,6 +16,13 @@ def schedule(base=0.5):
     return du.run.step_schedule(base, [4, 2, 4])
 
 
+COSINES = [(0.5, 3, 10, 0.0), (2.0, 0, 7, 0.25), (1e-3, 9, 10, 1e-5)]
+
+
+def optax_cosine(base, warmup, total, final):
+    return optax.warmup_cosine_decay_schedule(0.0, base, warmup, total, final)(np.arange(13))
+
+
 def test_numbers_give_python_floats_whatever_the_default_backend(eager):
     du.set_backend(eager.backend)
     for kind in (int, float, np.int32):
@@ -70,3 +77,37 @@ def test_drives_lambda_lr_as_multistep_lr():
 def test_bad_settings_are_named(arguments, name):
     with pytest.raises((TypeError, ValueError), match=name):
         du.run.step_schedule(*arguments)
+
+
+@pytest.mark.parametrize(("base", "warmup", "total", "final"), COSINES)
+def test_warmup_cosine_under_lambda_lr_matches_optax(base, warmup, total, final):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=base)
+    cosine = pickle.loads(pickle.dumps(du.run.warmup_cosine(1, warmup, total, final=final / base)))
+    scheduler, rates = LambdaLR(optimizer, cosine), []
+    for _ in range(13):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    assert {type(rate) for rate in rates} == {float}
+    assert rates == pytest.approx(optax_cosine(base, warmup, total, final).tolist(), rel=1e-5)
+
+
+def test_warmup_cosine_of_arrays_matches_optax(run):
+    base, warmup, total, final = COSINES[0]
+    cosine = du.run.warmup_cosine(base, warmup, total, final=final)
+    run.check(run(cosine, run.array(np.arange(13))), np.asarray(optax_cosine(*COSINES[0])))
+
+
+def test_warmup_cosine_keeps_its_digits_near_the_end(eager):
+    cosine = du.run.warmup_cosine(1.0, 0, 10**6)
+    eager.check(cosine(eager.array(10**6 - 1)), (np.pi / 2e6) ** 2, atol=0)
+    eager.check(cosine(eager.array(10**6 + 1)), 0.0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "name"),
+    [((1, 0.1, 10), "warmup_steps"), ((1, 10, 10), "total_steps"), ((np.inf, 1, 2), "base")],
+)
+def test_warmup_cosine_names_bad_settings(arguments, name):
+    with pytest.raises((TypeError, ValueError), match=name):
+        du.run.warmup_cosine(*arguments)

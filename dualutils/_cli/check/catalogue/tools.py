@@ -31,3 +31,5 @@ def cases(data: Inputs) -> Iterator[Case]:
     yield Case("checkpoint.save, load", save_and_load, (tree,), rtol=0, atol=0)
     yield Case("monitor.Meter", meter, tuple(data.normal(6)))
     yield Step("run.step_schedule", du.run.step_schedule(0.5, [2, 4]), (np.arange(6),))
+    cosine = du.run.warmup_cosine(0.5, 2, 5, final=0.1)
+    yield Step("run.warmup_cosine", cosine, (np.arange(7),))
