@@ -1,6 +1,6 @@
 """The data-parameter curriculum as a torch loss module."""
 
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -51,6 +51,10 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
         )
         self._store(state)
         return loss
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Modules that 0.1.0 pickled have no `_init`.
+        super().__setstate__({"_init": state["data_parameters"].init, **state})
 
     def extra_repr(self) -> str:
         return repr(self.data_parameters)

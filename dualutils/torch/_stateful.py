@@ -17,7 +17,7 @@ class StatefulModule(nn.Module, Generic[_State]):
 
     def __init__(self, init: Callable[[Tensor], _State], across: Across) -> None:
         super().__init__()
-        self.across = across
+        self.across, self._init = across, init
         state: Any = init(torch.empty(0))
         self._state_type = type(state)
         for name, value in state._asdict().items():
@@ -29,11 +29,22 @@ class StatefulModule(nn.Module, Generic[_State]):
         state: _State = self._state_type(*[getattr(self, f) for f in self._state_type._fields])
         return state
 
+    def reset_parameters(self) -> None:
+        """Forget what was learned. Call it after `to_empty`, if the module was made on "meta"."""
+        like = next(self.buffers(recurse=False), None)
+        if like is not None:
+            self._store(self._init(like))
+
     def _store(self, state: _State) -> None:
-        # In place, so that DDP, torch.compile and CUDA graphs keep seeing the same tensors.
-        for buffer, value in zip(self.state, state, strict=True):
-            if value is not buffer:
+        for name, buffer, value in zip(self._state_type._fields, self.state, state, strict=True):
+            if value is buffer:
+                continue
+            if value.device == buffer.device:
+                # In place, so that DDP, torch.compile and CUDA graphs keep seeing the same tensors.
                 buffer.copy_(value)
+            else:
+                # The state has followed a batch to its device. Staying saves two copies a step.
+                setattr(self, name, _outside_inference_mode(value))
 
     def _require_across_in_a_job(self) -> None:
         running = self.across is None and dist.is_available() and dist.is_initialized()
@@ -52,3 +63,11 @@ class StatefulModule(nn.Module, Generic[_State]):
 
         super()._apply(keep_dtype, recurse)  # type: ignore[no-untyped-call]
         return self
+
+
+def _outside_inference_mode(x: Tensor) -> Tensor:
+    """`x` as a tensor that later training steps may write to."""
+    if torch.compiler.is_compiling() or not x.is_inference():
+        return x
+    with torch.inference_mode(False):
+        return x.clone()

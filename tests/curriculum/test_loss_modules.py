@@ -11,6 +11,7 @@ from flax import nnx
 import dualutils.flax
 import dualutils.torch
 from dualutils.curriculum import DataParameters
+from support.gpu import costs
 from support.runner import assert_close, assert_identical, snapshot
 
 SETTINGS = DataParameters(num_instances=5, instance_lr=1.0)
@@ -49,6 +50,26 @@ def test_torch_state_follows_devices_but_not_casts():
     assert_identical(criterion.state, before)
     table = model.to("meta", torch.float16)[0].state.log_instance
     assert (table.device.type, table.dtype) == ("meta", torch.float32)
+
+
+def test_torch_module_made_on_meta_is_restored_by_reset_parameters():
+    settings = DataParameters(num_classes=3, num_instances=5, instance_init=2.0)
+    with torch.device("meta"):
+        criterion = dualutils.torch.CurriculumLoss(settings)
+    for buffer in criterion.to_empty(device="cpu").buffers():
+        buffer.fill_(np.nan)
+    criterion.reset_parameters()
+    assert_identical(criterion.state, settings.init())
+    dualutils.torch.CurriculumLoss(DataParameters()).reset_parameters()
+
+
+def test_torch_buffers_left_on_the_cpu_move_once(gpu):
+    criterion = dualutils.torch.CurriculumLoss(SETTINGS)
+    batch = [torch.tensor(x, device=gpu) for x in (LOGITS, LABELS, INDICES)]
+    found = costs(lambda: criterion(*batch))
+    assert (found.waits, found.uploads) == ([], [])
+    assert {x.device for x in criterion.state_dict().values()} == {gpu}
+    assert_close(criterion.state, two_steps()[1])
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
