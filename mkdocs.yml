@@ -4,6 +4,7 @@ site_dir: build/site
 strict: true
 use_directory_urls: false  # So that the site opens from disk, without a server.
 exclude_docs: site/*.py
+not_in_nav: files/*
 hooks: [docs/site/pages.py]
 extra_css: [site/style.css]
 

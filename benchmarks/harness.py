@@ -1,7 +1,9 @@
 """Interleaved timing, and the table that every benchmark prints."""
 
 import argparse
+import importlib.util
 import os
+import runpy
 import statistics
 import sys
 import time
@@ -45,7 +47,7 @@ class Row:
             ratio, target = f"{self.other / self.ours:.2f}x faster", f">= {self.at_least:g}"
         else:
             ratio = f"{self.ours / self.other:.2f}x"
-            target = "none" if self.at_most is None else f"<= {self.at_most:g}"
+            target = "none" if self.at_most is None else f"<= {self.at_most:.3g}"
         cells = [
             self.name,
             self.backend,
@@ -133,6 +135,14 @@ def place(values: Any, backend: str, device: str) -> Any:
 
         return jax.device_put(arrays, jax.local_devices(backend=device)[0])
     return trees.map_leaves(lambda _, x: x.to(device), arrays) if backend == "torch" else arrays
+
+
+def timm_file(name: str) -> dict[str, Any]:
+    """The names in one of timm's utility files. Importing timm itself needs torchvision."""
+    spec = importlib.util.find_spec("timm")
+    if spec is None or spec.origin is None:
+        raise SystemExit("this benchmark needs timm; `make bench` installs it")
+    return runpy.run_path(str(Path(spec.origin).parent / "utils" / f"{name}.py"))
 
 
 def print_table(rows: Iterable[Row], *, targets: bool = True) -> None:

@@ -46,14 +46,19 @@ def linked_files() -> list[str]:
     texts = [first_page(), *(page.read_text() for page in (ROOT / "docs").glob("*.md"))]
     linked = {link[1] for text in texts for link in _OUTSIDE_LINK.finditer(text)}
     examples = {f"examples/{file.name}" for file in (ROOT / "examples").glob("*.py")}
-    return sorted(path for path in linked | examples if (ROOT / path).is_file())
+    return sorted(path for path in (linked | examples) - {"README.md"} if (ROOT / path).is_file())
+
+
+def site_path(path: str) -> str:
+    """Source is shown as a page. Anything else is copied."""
+    return f"files/{path}.md" if path.endswith(".py") else f"files/{path}"
 
 
 def on_config(config: Any) -> None:
-    examples = [path for path in linked_files() if path.endswith(".py") and "examples/" in path]
+    examples = [path for path in linked_files() if re.fullmatch(r"examples/.*\.py", path)]
     config.nav[-1:-1] = [
         {"Reference": [{module: f"reference/{module}.md"} for module in names_by_module()]},
-        {"Examples": [{Path(path).name: f"files/{path}.md"} for path in examples]},
+        {"Examples": [{Path(path).name: site_path(path)} for path in examples]},
     ]
 
 
@@ -69,9 +74,13 @@ def on_files(files: Files, config: Any) -> None:
             f"# {module}\n\n{pkgutil.resolve_name(module).__doc__}\n{entries}",
         )
     for path in linked_files():
-        language = "python" if path.endswith(".py") else "text"
-        source = f"````{language}\n{(ROOT / path).read_text()}````"
-        add(f"files/{path}.md", f"---\nsearch: {{exclude: true}}\n---\n# {path}\n\n{source}\n")
+        if path.endswith(".py"):
+            source = f"````python\n{(ROOT / path).read_text()}````"
+            add(site_path(path), f"---\nsearch: {{exclude: true}}\n---\n# {path}\n\n{source}\n")
+        elif path.endswith(".md"):
+            add(site_path(path), (ROOT / path).read_text())
+        else:
+            files.append(File.generated(config, site_path(path), abs_src_path=str(ROOT / path)))
     for problem in undocumented():
         log.warning(problem)
 
@@ -81,7 +90,8 @@ def on_page_markdown(markdown: str, page: Any, **_: Any) -> str:
         page.meta["hide"] = ["navigation", "toc"]  # Two scripts need the whole width.
     if "/" in page.file.src_uri:
         return markdown
-    return _OUTSIDE_LINK.sub(r"](files/\1.md)", markdown.replace("](../README.md", "](index.md"))
+    markdown = markdown.replace("](../README.md", "](index.md")
+    return _OUTSIDE_LINK.sub(lambda link: f"]({site_path(link[1])})", markdown)
 
 
 def undocumented() -> Iterator[str]:
