@@ -22,6 +22,10 @@ def zeros(*shape: int) -> NDArray[np.int32]:
 def add(backend: Backend, tally: Array, counts: Array) -> Array:
     """Add one batch's counts, an integer array."""
     xp = backend.xp
+    if counts.dtype == xp.int64:
+        # With room for the carry, this takes a third fewer operations.
+        low = counts + tally[1]
+        return xp.astype(xp.stack([(low >> _LOW_BITS) + tally[0], low & _LOW_MASK]), xp.int32)
     digits = xp.stack([counts >> _LOW_BITS, counts & _LOW_MASK])
     return merge(backend, tally, xp.astype(digits, xp.int32))
 

@@ -7,7 +7,11 @@ from dualutils._core.types import Array
 
 class Ranking(Protocol):
     def top_indices(self, x: Array, k: int) -> Array:
-        """The k first along the last axis: highest value, then lowest index, with NaN last."""
+        """The k first along the last axis: highest value, then lowest index, with NaN last.
+
+        An accelerator sorts a row only if all of it is asked for. The result is no view of a
+        much larger array.
+        """
 
     def count_ahead(self, x: Array, index: Array, value: Array) -> Array:
         """How many of `(..., C)` rank before `value`, which is at `index`; both are `(..., 1)`."""
