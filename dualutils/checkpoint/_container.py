@@ -25,6 +25,7 @@ MAX_JSON_DEPTH = 200
 _VERSION, _SEAL, _CHECKSUMS = "dualutils.format", "dualutils.header_checksum", "dualutils.checksums"
 _BLANK = "0" * 16
 _PREFIX_BYTES = 8
+_LFS_POINTER = b"version https://git-lfs"
 # Small enough to be still in the processor's cache when it is hashed.
 _CHUNK_BYTES = 2**20
 # JAX adopts host memory without a copy at this alignment, and torch's allocator uses it too.
@@ -115,25 +116,46 @@ def _seal_field(digits: str) -> bytes:
     return f'"{_SEAL}":"{digits}"'.encode()
 
 
-class Reader:
-    """An open checkpoint whose header is sound. Tensors are checked as they are read."""
+def explain_stand_in(file: BinaryIO) -> str | None:
+    """What the file is, if it is one of the texts that a failed download leaves."""
+    file.seek(0)
+    start = file.read(64)
+    file.seek(0)
+    if start.startswith(_LFS_POINTER):
+        return "it is a Git LFS pointer; fetch the real file with `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        return "it is a web page; download it again from the raw file's address"
+    return None
 
-    def __init__(self, file: BinaryIO, name: str) -> None:
+
+class Reader:
+    """An open checkpoint whose header is sound. Tensors are checked as they are read.
+
+    With `allow_plain`, it may be any safetensors file, which has no checksums to check.
+    """
+
+    def __init__(self, file: BinaryIO, name: str, *, allow_plain: bool = False) -> None:
         self.name, self._file = name, file
         self.tensors: dict[str, Tensor] = {}
         self._starts: dict[str, int] = {}
+        self._checksums: dict[str, str] = {}
         self._checked: set[str] = set()
         size = file.seek(0, os.SEEK_END)
         header = self._read_header(size)
         with self.parsing():
             table = from_json(header.decode())
-            self.metadata: dict[str, str] = dict(table.pop("__metadata__", {}))
-        self._require_own_format(header)
+            self.metadata: dict[str, str] = dict(table.pop("__metadata__", None) or {})
+        self.is_plain = not self.metadata.keys() & {_VERSION, _SEAL, _CHECKSUMS}
+        if not self.is_plain:
+            self._require_own_format(header)
+        elif not allow_plain:
+            raise self.damage("is not a dualutils checkpoint, but a plain safetensors file")
         with self.parsing():
             end = self._index(table, _PREFIX_BYTES + len(header))
-            self._checksums = dict(from_json(self.metadata[_CHECKSUMS]))
-            if self._checksums.keys() != self.tensors.keys():
-                raise ValueError("the checksums are not those of the tensors")
+            if not self.is_plain:
+                self._checksums = dict(from_json(self.metadata[_CHECKSUMS]))
+                if self._checksums.keys() != self.tensors.keys():
+                    raise ValueError("the checksums are not those of the tensors")
         if size != end:
             cause = "is truncated" if size < end else "has been altered"
             raise self.damage(f"{cause}: it has {size:,} bytes, and should have {end:,}")
@@ -156,7 +178,9 @@ class Reader:
         if len(start) <= _PREFIX_BYTES:
             raise self.damage(f"is truncated: it has only {size} bytes")
         if not start.endswith(b"{"):
-            pickled = start.startswith((b"PK\x03\x04", b"\x80\x02"))
+            if cause := explain_stand_in(self._file):
+                raise self.damage(f"is not a dualutils checkpoint: {cause}")
+            pickled = start.startswith((b"PK\x03\x04", b"\x80"))
             hint = "; for a file of torch.save, use load_torch" if pickled else ""
             raise self.damage(f"is not a dualutils checkpoint, or its start is damaged{hint}")
         length = int.from_bytes(start[:_PREFIX_BYTES], "little")
@@ -171,10 +195,6 @@ class Reader:
 
     def _require_own_format(self, header: bytes) -> None:
         version, seal = self.metadata.get(_VERSION), self.metadata.get(_SEAL)
-        if version is None and seal is None:
-            raise self.damage(
-                "is not a dualutils checkpoint; read plain safetensors files with that library"
-            )
         sound = False
         if isinstance(seal, str) and seal.isascii():
             blanked = header.replace(_seal_field(seal), _seal_field(_BLANK), 1)
@@ -194,6 +214,8 @@ class Reader:
         end = 0
         for name, entry in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
             tensor = Tensor(name, entry["dtype"], parse_shape(entry["shape"]))
+            if tensor.dtype not in ITEM_SIZES:
+                raise ValueError(f"{name!r} has the unsupported dtype {tensor.dtype!r}")
             if entry["data_offsets"] != [end, end + tensor.size]:
                 raise ValueError(f"the offsets of {name!r} do not fit its shape or its neighbours")
             self.tensors[name], self._starts[name] = tensor, data_start + end
@@ -213,7 +235,7 @@ class Reader:
         """Check the tensors that `read` has not, in constant memory."""
         scratch = memoryview(bytearray(_CHUNK_BYTES))
         for name, tensor in self.tensors.items():
-            if name not in self._checked:
+            if name not in self._checked and not self.is_plain:
                 self._fill(name, (scratch[:left] for left in range(tensor.size, 0, -_CHUNK_BYTES)))
 
     def _fill(self, name: str, chunks: Iterable[memoryview]) -> None:
@@ -222,8 +244,9 @@ class Reader:
         for chunk in chunks:
             if self._file.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
                 raise self.damage(f"is truncated: it ends inside {name!r}")
-            checksum.update(chunk)
-        if checksum.hexdigest() != self._checksums[name]:
+            if not self.is_plain:
+                checksum.update(chunk)
+        if not self.is_plain and checksum.hexdigest() != self._checksums[name]:
             raise self.damage(f"has been altered: {name!r} does not match its checksum")
         self._checked.add(name)
 

@@ -2,13 +2,14 @@
 
 import argparse
 import pathlib
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dualutils._core import trees
 from dualutils._core.backends import BACKENDS
 from dualutils._core.types import Tree
 from dualutils.checkpoint import _dtypes
@@ -45,6 +46,23 @@ class StoredConstant:
 STORED = (StoredArray, StoredBytes, StoredConstant)
 
 
+class StoredRecord(dict[Any, Any]):
+    """The fields of a class, of which JAX keeps the `static` ones out of the tree."""
+
+    static: frozenset[Any] = frozenset()
+
+
+def open_container(node: Tree) -> trees.Opened | None:
+    """`trees.open_node`, which also opens a deque."""
+    if isinstance(node, deque):
+        return list(range(len(node))), list(node), lambda children: deque(children, node.maxlen)
+    return trees.open_node(node)
+
+
+def open_saved(saved: Tree) -> trees.Opened | None:
+    return None if isinstance(saved, STORED) else open_container(saved)
+
+
 def read_outline(reader: Reader) -> Tree:
     """The saved tree, with a `Stored...` record for each leaf that needs the file or a backend."""
     with reader.parsing():
@@ -64,7 +82,8 @@ def _decode(node: Any, unclaimed: dict[str, Tensor]) -> Any:
         return node
     kind = node["type"]
     if kind in _COLLECTIONS:
-        return _COLLECTIONS[kind]([_decode(item, unclaimed) for item in node["items"]])
+        items = _COLLECTIONS[kind]([_decode(item, unclaimed) for item in node["items"]])
+        return deque(items, node["maxlen"]) if node.get("as") == "deque" else items
     if kind in _MAPPINGS:
         return _decode_mapping(node, unclaimed)
     match kind:
@@ -89,6 +108,13 @@ def _decode(node: Any, unclaimed: dict[str, Tensor]) -> Any:
 
 def _decode_mapping(node: Mapping[str, Any], unclaimed: dict[str, Tensor]) -> Any:
     items = {_decode_key(key): _decode(child, unclaimed) for key, child in node["items"]}
+    if node.get("as") == "range":
+        return range(items["start"], items["stop"], items["step"])
+    if "static" in node:
+        static = {_text(key): _decode(child, {}) for key, child in node["static"]}
+        record = StoredRecord(items | static)
+        record.static = frozenset(static)
+        return record
     if node["type"] == "namespace":
         namespace = argparse.Namespace()
         vars(namespace).update({_text(key): child for key, child in items.items()})

@@ -26,7 +26,19 @@ _SAFETENSORS = {
     "int64": ("I64", 8),
     "float64": ("F64", 8),
 }
-ITEM_SIZES = dict(_SAFETENSORS.values())
+# Other writers use these too. Format 1 stores them as bytes.
+_READ_ONLY = {
+    "float8_e4m3fnuz": ("F8_E4M3FNUZ", 1),
+    "float8_e5m2fnuz": ("F8_E5M2FNUZ", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "complex64": ("C64", 8),
+}
+ITEM_SIZES = dict((_SAFETENSORS | _READ_ONLY).values())
+_NUMPY_NAMES = {code: name for name, (code, _) in (_SAFETENSORS | _READ_ONLY).items()}
+
+
+def from_safetensors(code: str) -> np.dtype[Any]:
+    return parse(_NUMPY_NAMES[code])
 
 
 def as_tensor(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:

@@ -3,7 +3,7 @@
 import enum
 import math
 import pathlib
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from dualutils._core.backends import is_array
 from dualutils._core.types import Array, Tree
 from dualutils.checkpoint import _dtypes
 from dualutils.checkpoint._container import Tensor
+from dualutils.checkpoint._decoding import open_container
 from dualutils.checkpoint._storage import Storage, owner_of, storage
 
 MAX_DEPTH = 64
@@ -64,7 +65,10 @@ class Encoder:
         if isinstance(value, (set, frozenset)):
             items = [self._encode_key(item, path) for item in value]
             return {"type": "set", "items": sorted(items, key=repr)}
-        if (opened := trees.open_node(value)) is not None:
+        if isinstance(value, range):
+            bounds = {"start": value.start, "stop": value.stop, "step": value.step}
+            return self.encode(bounds, path) | {"as": "range"}
+        if (opened := open_container(value)) is not None:
             return self._encode_container(value, opened[0], opened[1], path)
         if (owner := owner_of(value)) and (spelled := storage(owner).spell_constant(value)):
             return {"type": "constant", "framework": owner, "kind": spelled[0], "value": spelled[1]}
@@ -78,6 +82,8 @@ class Encoder:
         self, value: Tree, keys: list[Any], children: list[Any], path: trees.Path
     ) -> dict[str, Any]:
         nodes = [self.encode(child, (*path, k)) for k, child in zip(keys, children, strict=True)]
+        if isinstance(value, deque):
+            return {"type": "list", "items": nodes, "as": "deque", "maxlen": value.maxlen}
         if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
             return {"type": "list" if isinstance(value, list) else "tuple", "items": nodes}
         # A class's name is never stored, so renaming or moving it cannot strand a file.
@@ -87,6 +93,8 @@ class Encoder:
         if kind == "ordered_dict" and hasattr(value, "_metadata"):
             # A torch state_dict keeps its modules' versions here, and some will not load without.
             encoded["metadata"] = self.encode(value._metadata, (*path, "_metadata"))
+        if static := plain_static_fields(value, keys):
+            encoded["static"] = [[k, self.encode(x, (*path, k))] for k, x in static.items()]
         return encoded
 
     def _encode_key(self, key: Any, path: trees.Path) -> Any:
@@ -104,9 +112,9 @@ class Encoder:
     def _encode_array(self, array: Array, path: trees.Path) -> dict[str, Any]:
         label, framework = trees.describe(self._argument, path), owner_of(array) or "numpy"
         hooks = storage(framework)
-        if not hooks.is_readable(array):
-            raise ValueError(f"{label} has no values: it is traced, donated, lazy or meta")
         try:
+            if not hooks.is_readable(array):
+                raise ValueError(f"{label} has no values: it is traced, donated, lazy or meta")
             dtype, shape, key_impl = hooks.describe(array)
             dtype = _dtypes.little_endian(dtype)
             spelling = _dtypes.spell(dtype)
@@ -135,6 +143,29 @@ class Encoder:
             name = f"{base}~{(repeat := repeat + 1)}"
         self._names.add(name)
         return name
+
+
+def plain_static_fields(node: Tree, keys: list[Any]) -> dict[str, Any]:
+    """The static fields that hold data, such as a count, and not code, such as an optimiser."""
+    if isinstance(node, (dict, list, tuple)):
+        return {}
+    fields = trees.static_fields(node, keys)
+    fields |= {name: x.item() for name, x in fields.items() if isinstance(x, np.generic)}
+    return {
+        name: x
+        for name, x in fields.items()
+        if _is_plain(x.value if isinstance(x, enum.Enum) else x)
+    }
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether `value` comes back from a file as it is, with no `like` to give its classes."""
+    if type(value) is dict:
+        return all(isinstance(k, str) for k in value) and _is_plain([*value.values()], depth)
+    if type(value) in (tuple, list):
+        return depth < 8 and all(_is_plain(item, depth + 1) for item in value)
+    scalars = (type(None), bool, int, float, complex, str, range)
+    return type(value) in scalars or isinstance(value, pathlib.Path)
 
 
 def _encode_scalar(value: complex | str | None) -> Any:

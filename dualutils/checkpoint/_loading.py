@@ -2,33 +2,49 @@
 
 import contextlib
 import io
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from dualutils import distributed
 from dualutils._core import validation
 from dualutils._core.backends import BackendName, load_backend, load_hooks
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.types import Tree
-from dualutils.checkpoint._container import Reader
-from dualutils.checkpoint._decoding import read_outline, read_process_names
+from dualutils.checkpoint._container import explain_stand_in
+from dualutils.checkpoint._decoding import read_process_names
 from dualutils.checkpoint._restoring import Restorer
+from dualutils.checkpoint._sources import File, Source, open_checkpoint, open_source, select_like
 from dualutils.checkpoint._storage import Pickles
 
 
-@contextlib.contextmanager
-def open_checkpoint(path: StrPath) -> Iterator[Reader]:
-    source = as_path("path", path)
-    with source.open("rb") as file:
-        yield Reader(file, str(source))
+def load(
+    path: StrPath,
+    *,
+    like: Tree = None,
+    backend: BackendName | None = None,
+    only: Iterable[Any] | None = None,
+) -> Tree:
+    """Read a tree that `save` wrote, or the flat dict of arrays in plain safetensors.
 
+    It never runs code from the file, and never communicates. No value is rounded: an array whose
+    dtype the framework would change stays NumPy.
 
-def load(path: StrPath, *, like: Tree = None, backend: BackendName | None = None) -> Tree:
-    """Read a tree that `save` wrote. A truncated or altered file raises `ValueError`.
+    Args:
+        path: A checkpoint; a plain safetensors file; or the `*.safetensors.index.json` of a set
+            of shards. A folder stands for its index, or for its `model.safetensors`.
+        like: A tree of the same keys, shapes and dtypes, whose container types, framework,
+            devices and sharding the result takes. Its arrays may be abstract. Where it is None,
+            NamedTuples and other classes come back as dicts, and arrays on the host.
+        backend: The framework of the arrays that `like` does not cover. By default it is the one
+            that saved them, if the file says so and it is installed, and else NumPy.
+        only: The top-level keys to read, such as `["ema"]`. The other parts' arrays are neither
+            read nor checked, and `like` may have those parts or not.
 
-    `like` is a tree of the same keys, shapes and dtypes, whose container types, framework, devices
-    and sharding the result takes. Where it is None, NamedTuples and other classes come back as
-    dicts, and arrays on the host: on `backend`, else in the framework that saved them, else in
-    NumPy. An array whose dtype the framework would change stays NumPy. Never communicates.
+    Returns:
+        The tree; with `only`, a dict of those parts.
+
+    Raises:
+        ValueError: If the file is truncated or altered, lacks a part, or does not match `like`.
 
     >>> import tempfile, dualutils as du
     >>> ema = du.ema.EMA()
@@ -38,8 +54,62 @@ def load(path: StrPath, *, like: Tree = None, backend: BackendName | None = None
     ...     load(path, like=ema.init(du.asarray([0.0], backend="torch")))
     EMAState(average=tensor([1.]), step=tensor(0, dtype=torch.int32))
     """
-    with open_checkpoint(path) as reader:
-        return _restore(reader, like, backend)
+    if only is not None and (isinstance(only, (str, bytes)) or not isinstance(only, Iterable)):
+        raise TypeError(f"only must be a list of top-level keys, such as [{only!r}], got {only!r}")
+    with open_source(as_path("path", path)) as source:
+        if only is None:
+            return _restore(source, like, backend)
+        keys = list(only)
+        return Restorer(source, _checked(backend)).restore(
+            source.outline(keys), select_like(like, keys)
+        )
+
+
+@contextlib.contextmanager
+def open_parts(
+    path: StrPath, *, backend: BackendName | None = None
+) -> Iterator[Mapping[Any, Tree]]:
+    """Open a file as a mapping that reads each top-level part when it is asked for.
+
+    The header is read once, so this suits listing a file, and going through it an array at a time.
+
+    Args:
+        path: Anything that `load` reads.
+        backend: The arrays' framework, as in `load`.
+
+    Yields:
+        A read-only mapping, for use inside the `with` block. Each look-up reads and checks that
+        part afresh, and gives what `load` would without `like`.
+
+    >>> import tempfile, dualutils as du
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     du.checkpoint.save(f"{folder}/last.safetensors", {"step": 7, "model": {}})
+    ...     with open_parts(f"{folder}/last.safetensors") as parts:
+    ...         list(parts), parts["step"]
+    (['step', 'model'], 7)
+    """
+    with open_source(as_path("path", path)) as source:
+        yield _Parts(source, _checked(backend))
+
+
+class _Parts(Mapping[Any, Tree]):
+    def __init__(self, source: Source, backend: BackendName | None) -> None:
+        self._source, self._restorer = source, Restorer(source, backend)
+        self._keys = dict.fromkeys(source.keys())
+
+    def __getitem__(self, key: Any) -> Tree:
+        if key not in self._keys:
+            raise KeyError(key)
+        return self._restorer.restore(self._source.outline([key])[key])
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys  # Mapping's own would read the part.
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
 
 
 def load_per_process(
@@ -47,7 +117,18 @@ def load_per_process(
 ) -> Tree:
     """Read the tree that this process gave `save` as `per_process`, as `load` would.
 
-    The job must have as many processes as the one that saved, unless `rank` says whose to read.
+    Args:
+        path: A checkpoint that was saved with `per_process`.
+        like: As in `load`.
+        backend: As in `load`.
+        rank: Whose tree to read. By default this process's own, and the job must then have as
+            many processes as the one that saved.
+
+    Returns:
+        That process's tree.
+
+    Raises:
+        ValueError: If the file is damaged, or holds no such tree.
 
     >>> import tempfile, dualutils as du
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -69,22 +150,36 @@ def load_per_process(
         elif validation.integer("rank", rank, minimum=0) >= len(names):
             raise ValueError(f"rank must be below {len(names)} for {reader.name}, got {rank}")
         inner = io.BytesIO(reader.read(names[rank]).data)
-    return _restore(Reader(inner, f"{reader.name} (process {rank})"), like, backend)
+    return _restore(File(inner, f"{reader.name} (process {rank})"), like, backend)
 
 
-def _restore(reader: Reader, like: Tree, backend: BackendName | None) -> Tree:
+def _restore(source: Source, like: Tree, backend: BackendName | None) -> Tree:
+    tree = Restorer(source, _checked(backend)).restore(source.outline(), like)
+    source.check_unread()
+    return tree
+
+
+def _checked(backend: BackendName | None) -> BackendName | None:
     if backend is not None:
         load_backend(backend)
-    tree = Restorer(reader, backend).restore(read_outline(reader), like)
-    reader.check_unread()
-    return tree
+    return backend
 
 
 def load_torch(path: StrPath) -> Tree:
     """Read a file of `torch.save`, such as a `.pth.tar`, without running code from it.
 
-    Beyond what `torch.load(weights_only=True)` accepts, it may hold `argparse.Namespace`, paths,
-    and NumPy arrays and scalars. Anything else raises `ValueError`. Tensors come back on the CPU.
+    Beyond what `torch.load(weights_only=True)` accepts, it may hold Namespaces, paths, NumPy
+    arrays and scalars, `torch.__version__`, ranges, deques, frozensets, and a `defaultdict` of a
+    built-in type.
+
+    Args:
+        path: The file, in torch's zip format or its older one.
+
+    Returns:
+        What was saved, with tensors on the CPU.
+
+    Raises:
+        ValueError: If the file is damaged or holds anything else. The message names the cause.
 
     >>> import argparse, tempfile, torch
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -96,6 +191,8 @@ def load_torch(path: StrPath) -> Tree:
     pickles: Pickles = load_hooks("torch", "pickles")
     with source.open("rb") as file:
         try:
+            if stand_in := explain_stand_in(file):
+                raise ValueError(stand_in)
             return pickles.read(file)
         except Exception as error:  # A damaged pickle can fail in any way at all.
             cause = str(error) or type(error).__name__

@@ -13,8 +13,8 @@ from dualutils._core.files import StrPath, as_path, remove_leftovers
 from dualutils._core.types import Tree
 from dualutils.checkpoint._container import DamagedFileError, from_json, to_json
 from dualutils.checkpoint._decoding import read_outline
-from dualutils.checkpoint._loading import open_checkpoint
 from dualutils.checkpoint._saving import Destination, save_to
+from dualutils.checkpoint._sources import open_checkpoint
 
 _RECORD = "dualutils.manager"
 _FILE_NAME = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,})\.safetensors")

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any
 
 import numpy as np
@@ -13,27 +13,35 @@ from numpy.typing import NDArray
 from dualutils._core import trees
 from dualutils._core.types import Array, Tree
 from dualutils.checkpoint import _dtypes
-from dualutils.checkpoint._container import Reader
-from dualutils.checkpoint._decoding import STORED, StoredArray, StoredBytes, StoredConstant
+from dualutils.checkpoint._decoding import (
+    STORED,
+    StoredArray,
+    StoredBytes,
+    StoredConstant,
+    StoredRecord,
+    open_container,
+    open_saved,
+)
+from dualutils.checkpoint._encoding import plain_static_fields
+from dualutils.checkpoint._sources import Source
 from dualutils.checkpoint._storage import owner_of, storage, storage_if_installed
 
 
 class Restorer:
     """Places each array of `like` once it is read, so a GPU's tree is never whole on the host."""
 
-    def __init__(self, reader: Reader, backend: str | None) -> None:
-        self._reader, self._backend = reader, backend
+    def __init__(self, source: Source, backend: str | None) -> None:
+        self._source, self._backend = source, backend
         self._storage_if_installed = functools.cache(storage_if_installed)
         self._read_ahead: dict[str, NDArray[Any]] = {}
 
     def restore(self, saved: Tree, like: Tree = None, path: trees.Path = ()) -> Tree:
         if like is None:
             return self._as_saved(saved)
-        if (opened := trees.open_node(like)) is not None:
-            keys, templates, rebuild = opened
-            children = zip(keys, self._children(saved, keys, path), templates, strict=True)
-            restored = [self.restore(child, pattern, (*path, k)) for k, child, pattern in children]
-            return self._with_versions(rebuild(restored), saved)
+        if isinstance(like, deque) and isinstance(saved, deque) and len(like) != len(saved):
+            return self._as_saved(saved)  # A fresh one is empty, and has no pattern to give.
+        if (opened := open_container(like)) is not None:
+            return self._as_container(saved, like, opened, path)
         if (owner := owner_of(like)) and _is_template(like):
             try:
                 return self._as_array(saved, like, owner, path)
@@ -41,10 +49,32 @@ class Restorer:
                 name = trees.describe("like", path)
                 raise TypeError(f"{name} cannot be filled: {error}") from error
         # A plain value in `like` only holds a place: a step of 0 may have been saved as an array.
-        if _open_saved(saved) is not None or getattr(saved, "shape", ()) != ():
+        if open_saved(saved) is not None or getattr(saved, "shape", ()) != ():
             raise self._mismatch(path, f"a {type(like).__name__}", _summary(saved))
-        value = self._as_saved(saved)
-        return type(like)(value) if isinstance(like, (enum.Enum, frozenset)) else value
+        return _in_class_of(like, self._as_saved(saved))
+
+    def _as_container(
+        self, saved: Tree, like: Tree, opened: trees.Opened, path: trees.Path
+    ) -> Tree:
+        keys, templates, rebuild = opened
+        children = self._children(saved, path)
+        # An older file has no static fields, so each that is missing stays as it is in `like`.
+        static = {
+            name: _in_class_of(pattern, self._fill(children.pop(name)))
+            for name, pattern in plain_static_fields(like, keys).items()
+            if name in children and not _arrays_in(children[name])
+        }
+        for key in keys:
+            if key not in children:
+                raise self._mismatch((*path, key), "present", "nothing")
+        optional = saved.static if isinstance(saved, StoredRecord) else frozenset()
+        for key in children.keys() - set(keys) - optional:
+            raise self._mismatch((*path, key), "missing", _summary(children[key]))
+        patterns = zip(keys, templates, strict=True)
+        restored = rebuild([self.restore(children[k], x, (*path, k)) for k, x in patterns])
+        if static:
+            restored = trees.with_fields(restored, static)
+        return self._with_versions(restored, saved)
 
     def _as_saved(self, saved: Tree) -> Tree:
         # All reads come first: each empties the processor's caches, and JAX is slow without them.
@@ -55,13 +85,13 @@ class Restorer:
         if isinstance(saved, StoredArray):
             return self._host_array(saved)
         if isinstance(saved, StoredBytes):
-            return self._reader.read(saved.tensor).tobytes()
+            return self._source.read(saved.tensor).tobytes()
         if isinstance(saved, StoredConstant):
             hooks = self._storage_if_installed(saved.framework)
-            with self._reader.parsing():
+            with self._source.parsing():
                 found = None if hooks is None else hooks.find_constant(saved.kind, saved.text)
             return saved.text if found is None else found
-        if (opened := _open_saved(saved)) is None:
+        if (opened := open_saved(saved)) is None:
             return saved
         return self._with_versions(opened[2]([self._fill(x) for x in opened[1]]), saved)
 
@@ -71,7 +101,7 @@ class Restorer:
         return restored
 
     def _read(self, saved: StoredArray) -> NDArray[Any]:
-        return self._reader.read(saved.tensor).view(saved.dtype).reshape(saved.shape)
+        return self._source.read(saved.tensor).view(saved.dtype).reshape(saved.shape)
 
     def _host_array(self, saved: StoredArray) -> Array:
         hooks = self._storage_if_installed(self._backend or saved.framework) or storage("numpy")
@@ -80,22 +110,16 @@ class Restorer:
             array = hooks.wrap_on_host(values, saved.key_impl)
         except (TypeError, ValueError) as error:  # Such as a key of an unknown generator.
             raise ValueError(
-                f"{self._reader.name} holds {saved.tensor!r} as {_summary(saved)}, which cannot "
+                f"{self._source.name} holds {saved.tensor!r} as {_summary(saved)}, which cannot "
                 f'be rebuilt here; backend="numpy" gives its data. {error}'
             ) from error
         return array[()] if saved.is_scalar and array is values else array
 
-    def _children(self, saved: Tree, keys: list[Any], path: trees.Path) -> list[Tree]:
-        """The saved children in the order of `keys`. The two containers' types may differ."""
-        if (opened := _open_saved(saved)) is None:
+    def _children(self, saved: Tree, path: trees.Path) -> dict[Any, Tree]:
+        """The saved children by key. Their container's type may differ from that in `like`."""
+        if (opened := open_saved(saved)) is None:
             raise self._mismatch(path, "a container", _summary(saved))
-        children = dict(zip(opened[0], opened[1], strict=True))
-        for key in keys:
-            if key not in children:
-                raise self._mismatch((*path, key), "present", "nothing")
-        for key in children.keys() - set(keys):
-            raise self._mismatch((*path, key), "missing", _summary(children[key]))
-        return [children[key] for key in keys]
+        return dict(zip(opened[0], opened[1], strict=True))
 
     def _as_array(self, saved: Tree, like: Array, owner: str, path: trees.Path) -> Array:
         hooks = storage(owner)
@@ -112,9 +136,13 @@ class Restorer:
 
     def _mismatch(self, path: trees.Path, wanted: str, found: str) -> ValueError:
         return ValueError(
-            f"{trees.describe('like', path)} is {wanted}, but {self._reader.name} holds {found} "
+            f"{trees.describe('like', path)} is {wanted}, but {self._source.name} holds {found} "
             "there. A None in like takes that part as it was saved"
         )
+
+
+def _in_class_of(like: Any, value: Any) -> Any:
+    return type(like)(value) if isinstance(like, (enum.Enum, frozenset)) else value
 
 
 def _is_template(like: Any) -> bool:
@@ -122,12 +150,8 @@ def _is_template(like: Any) -> bool:
     return hasattr(like, "dtype") and isinstance(getattr(like, "shape", None), tuple)
 
 
-def _open_saved(saved: Tree) -> trees.Opened | None:
-    return None if isinstance(saved, STORED) else trees.open_node(saved)
-
-
 def _arrays_in(saved: Tree) -> list[StoredArray]:
-    if (opened := _open_saved(saved)) is None:
+    if (opened := open_saved(saved)) is None:
         return [saved] if isinstance(saved, StoredArray) else []
     return [array for child in opened[1] for array in _arrays_in(child)]
 

@@ -104,8 +104,12 @@ def test_a_newer_format_asks_for_an_upgrade_and_is_not_passed_over(path, good):
 def test_other_kinds_of_file_are_told_apart(path):
     torch.save({}, path)
     refused(path, path.read_bytes(), "use load_torch")
-    refused(path, safetensors.numpy.save({"w": np.ones(1)}), "plain safetensors")
-    refused(path, b"<html>404 Not Found</html>", "not a dualutils checkpoint")
+    refused(path, b"<html>404 Not Found</html>", "not a dualutils checkpoint: it is a web page")
+    refused(path, b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a", "git lfs pull")
+    refused(path, b"some notes on the run", "not a dualutils checkpoint")
+    path.write_bytes(safetensors.numpy.save({"w": np.ones(1)}))
+    with pytest.warns(UserWarning, match="plain safetensors"):
+        assert Manager(path.parent).latest() is None
 
 
 def test_limits_apply_before_anything_is_parsed(path, good, monkeypatch):

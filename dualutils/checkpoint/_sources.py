@@ -1,0 +1,177 @@
+"""What `load` reads from: a checkpoint, a plain safetensors file, or a folder of shards."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dualutils._core import trees
+from dualutils._core.files import StrPath, as_path
+from dualutils._core.types import Tree
+from dualutils.checkpoint import _dtypes
+from dualutils.checkpoint._container import Reader
+from dualutils.checkpoint._decoding import StoredArray, open_saved, read_outline
+
+_INDEX = ".safetensors.index.json"
+# What transformers and diffusers call the file of a model that fits in one.
+_UNSHARDED = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+_FRAMEWORKS = {"pt": "torch", "flax": "jax"}
+
+
+class Source(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def read(self, name: str) -> NDArray[np.uint8]:
+        """The bytes of a tensor that `outline` named, in new memory."""
+
+    def parsing(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def keys(self) -> list[Any]:
+        """The keys of the top-level parts."""
+
+    def outline(self, only: Sequence[Any] | None = None) -> Tree:
+        """The tree, or a dict of some of its parts, with the arrays still on disk."""
+
+    def check_unread(self) -> None: ...
+
+
+class File(Reader):
+    """One file, with or without this library's header."""
+
+    _whole: Tree = None
+
+    def outline(self, only: Sequence[Any] | None = None) -> Tree:
+        if self._whole is None:
+            self._whole = self.flat_outline() if self.is_plain else read_outline(self)
+        if only is None:
+            return self._whole
+        parts = self._parts()
+        _require_parts(self.name, only, parts)
+        return {key: parts[key] for key in only}
+
+    def keys(self) -> list[Any]:
+        return list(self._parts())
+
+    def _parts(self) -> dict[Any, Any]:
+        whole = self.outline()
+        if isinstance(whole, dict):
+            return whole
+        if (opened := open_saved(whole)) is None:
+            raise ValueError(f"{self.name} holds a single value, which has no parts")
+        return dict(zip(opened[0], opened[1], strict=True))
+
+    def flat_outline(self) -> dict[str, StoredArray]:
+        """Each tensor by name, as any reader of safetensors sees it."""
+        framework = _FRAMEWORKS.get(str(self.metadata.get("format")), "numpy")
+        return {
+            name: StoredArray(name, framework, _dtypes.from_safetensors(dtype), shape, None, False)
+            for name, dtype, shape in self.tensors.values()
+        }
+
+
+class Shards:
+    """The files that an index lists. Each is opened when one of its tensors is first wanted."""
+
+    def __init__(self, index: Path, stack: contextlib.ExitStack) -> None:
+        self.name, self._folder, self._stack = str(index), index.parent, stack
+        self._shard_of = _read_index(index)
+        self._files: dict[str, File] = {}
+        self._outlines: dict[str, dict[str, StoredArray]] = {}
+
+    def keys(self) -> list[Any]:
+        return list(self._shard_of)
+
+    def outline(self, only: Sequence[Any] | None = None) -> Tree:
+        _require_parts(self.name, only or (), self._shard_of)
+        return {key: self._find(key) for key in (self._shard_of if only is None else only)}
+
+    def _find(self, key: str) -> StoredArray:
+        shard = self._shard_of[key]
+        if shard not in self._files:
+            self._files[shard] = _open_file(self._folder / shard, self._stack)
+            self._outlines[shard] = self._files[shard].flat_outline()
+        if key not in self._outlines[shard]:
+            raise ValueError(f"{self.name} says that {key!r} is in {shard}, which lacks it")
+        return self._outlines[shard][key]
+
+    def read(self, name: str) -> NDArray[np.uint8]:
+        return self._files[self._shard_of[name]].read(name)
+
+    def parsing(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def check_unread(self) -> None:
+        for file in self._files.values():
+            file.check_unread()
+
+
+@contextlib.contextmanager
+def open_checkpoint(path: StrPath) -> Iterator[File]:
+    """A file that `save` wrote; any other raises `ValueError`."""
+    source = as_path("path", path)
+    with source.open("rb") as file:
+        yield File(file, str(source))
+
+
+@contextlib.contextmanager
+def open_source(path: Path) -> Iterator[Source]:
+    if path.is_dir():
+        path = _find_in_folder(path)
+    with contextlib.ExitStack() as stack:
+        yield Shards(path, stack) if path.name.endswith(_INDEX) else _open_file(path, stack)
+
+
+def _open_file(path: Path, stack: contextlib.ExitStack) -> File:
+    return File(stack.enter_context(path.open("rb")), str(path), allow_plain=True)
+
+
+def _find_in_folder(folder: Path) -> Path:
+    # Both kinds count, as a later save of one kind can leave a stale file of the other.
+    found = sorted(folder.glob(f"*{_INDEX}"))
+    found += [folder / name for name in _UNSHARDED if (folder / name).exists()]
+    if len(found) > 1:
+        names = [path.name for path in found]
+        raise ValueError(f"{folder} holds several models, {names}; pass the path of one")
+    if not found:
+        raise IsADirectoryError(
+            f"{folder} is a folder with no *{_INDEX} or {_UNSHARDED[0]}. Pass a file's path; "
+            "for a Manager's folder, that is Manager(folder).latest()"
+        )
+    return found[0]
+
+
+def _read_index(index: Path) -> dict[str, str]:
+    try:
+        shard_of = dict(json.loads(index.read_bytes())["weight_map"])
+        paths = [PurePosixPath(shard.replace("\\", "/")) for shard in set(shard_of.values())]
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(
+            f'{index} must be JSON whose "weight_map" gives the file of each tensor: {error!r}'
+        ) from None
+    for path in paths:
+        if path.is_absolute() or ".." in path.parts or Path(path).drive:
+            raise ValueError(f"{index} names the file {path}, which is outside its folder")
+    return shard_of
+
+
+def _require_parts(name: str, wanted: Sequence[Any], parts: dict[Any, Any]) -> None:
+    for key in wanted:
+        if key not in parts:
+            shown = ", ".join(map(repr, list(parts)[:12])) + (", ..." if len(parts) > 12 else "")
+            raise ValueError(f"{name} has no part {key!r}; its parts are {shown or 'none'}")
+
+
+def select_like(like: Tree, only: Sequence[Any]) -> Tree:
+    """The parts of `like` that `only` names. It may have others."""
+    if like is None:
+        return None
+    if (opened := trees.open_node(like)) is None:
+        raise TypeError(f"with only, like must be a container, got {type(like).__name__}")
+    parts = dict(zip(opened[0], opened[1], strict=True)) | trees.static_fields(like, opened[0])
+    _require_parts("like", only, parts)
+    return {key: parts[key] for key in only}
