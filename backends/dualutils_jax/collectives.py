@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from dualutils_jax import versions
+
 
 def find_replicas(across: Any, arrays: Sequence[Array]) -> tuple[Hashable, ...] | None:
     names = across if isinstance(across, tuple) else (across,)
@@ -33,13 +35,8 @@ def _is_mapped(name: Hashable) -> bool:
 
 
 def _mesh_axes(arrays: Sequence[Array]) -> set[str]:
-    # The mesh of the deprecated `with mesh:`, which pjit uses, has no public accessor.
-    from jax._src import mesh as mesh_internals
-
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    if hasattr(mesh_internals, "thread_resources"):
-        meshes.append(mesh_internals.thread_resources.env.physical_mesh)
-    return {name for mesh in meshes for name in mesh.axis_names}
+    return {name for mesh in meshes for name in mesh.axis_names} | {*versions.legacy_mesh_axes()}
 
 
 def count_replicas(replicas: Any) -> int:
@@ -53,5 +50,6 @@ def all_sum(arrays: Sequence[Array], replicas: Any) -> list[Array]:
 def all_stack(arrays: Sequence[Array], replicas: Any) -> list[Array]:
     # Where shard_map tracks what varies, the result must be marked as replicated. Elsewhere that
     # form's gradient would skip the sum over replicas.
-    tracked = jax.typeof(lax.axis_index(replicas)).manual_axis_type.varying
-    return [lax.all_gather(x, replicas, to="invarying" if tracked else "varying") for x in arrays]
+    tracked = versions.varying_axes(lax.axis_index(replicas))
+    gather = versions.all_gather_invariant if tracked else lax.all_gather
+    return [gather(x, replicas) for x in arrays]

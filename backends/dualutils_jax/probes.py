@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 
+from dualutils_jax import versions
 from dualutils_jax.arrays import is_traced, kind
 
 COMPILER = "jax.jit"
@@ -38,8 +38,7 @@ def read_scalar(x: Any) -> float | _Reading:
 
 
 def peak_memory() -> int | None:
-    # No public call tells whether JAX has started without starting it.
-    if not xla_bridge.backends_are_initialized():
+    if not versions.has_started():
         return None
     statistics = [device.memory_stats() or {} for device in jax.local_devices()]
     return max(

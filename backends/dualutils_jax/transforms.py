@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from dualutils_jax import versions
 from dualutils_jax.arrays import is_traced
 
 
@@ -55,7 +56,7 @@ def _on_any_mesh(function: Callable[..., Any], arrays: tuple[Any, ...], per_samp
     """
     types = [jax.typeof(x) for x in jax.tree.leaves(arrays)]
     sharded = [t for t in types if any(axis is not None for axis in t.sharding.spec)]
-    if not sharded:
+    if not (sharded and versions.HAS_EXPLICIT_MESHES):
         return function(*arrays)
     mesh = sharded[0].sharding.mesh
 

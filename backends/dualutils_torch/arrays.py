@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dualutils_numpy import arrays as host
+from dualutils_torch import versions
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16}
 
@@ -131,7 +132,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def _may_round_operands(x: Tensor) -> bool:
     if not (x.is_cuda or x.is_cpu):
         return False
-    if torch.compiler.is_compiling():
-        return True
-    library: Any = torch.backends.cuda if x.is_cuda else torch.backends.mkldnn
-    return library.matmul.fp32_precision not in ("ieee", "none")
+    return torch.compiler.is_compiling() or versions.matmul_may_round(
+        "cuda" if x.is_cuda else "cpu"
+    )

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from dualutils._core.types import Across
+from dualutils.flax._versions import get_value, set_value
 
 _State = TypeVar("_State", bound=tuple[Any, ...])
 
@@ -33,7 +34,7 @@ class StatefulModule(nnx.Module, Generic[_State]):
         fields = zip(self._state_type._fields, self._dtypes, strict=True)
         state: _State = self._state_type(
             *[
-                dtype and jnp.asarray(getattr(self, name).get_value(), dtype)
+                dtype and jnp.asarray(get_value(getattr(self, name)), dtype)
                 for name, dtype in fields
             ]
         )
@@ -42,7 +43,7 @@ class StatefulModule(nnx.Module, Generic[_State]):
     def _store(self, state: _State) -> None:
         for name, value in zip(self._state_type._fields, state, strict=True):
             if value is not None:
-                getattr(self, name).set_value(value)
+                set_value(getattr(self, name), value)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` switch between training and evaluation."""

@@ -15,6 +15,7 @@ import dualutils as du
 from dualutils._core import numerics
 from dualutils._core.backends import backend_of
 from support.runner import assert_identical
+from support.versions import enable_x64
 
 Pair = collections.namedtuple("Pair", "left right")
 PAIRS = list(itertools.product(["numpy", "torch", "jax"], repeat=2))
@@ -98,7 +99,7 @@ def test_an_integer_too_large_for_jax_raises(source, copy):
     assert du.convert(fits, "jax", copy=copy).item() == 2**31 - 1
     with pytest.raises(ValueError, match=rf"tree\['ids'\] holds {2**40 + 7}"):
         du.convert({"ids": large}, "jax", copy=copy)
-    with jax.enable_x64():
+    with enable_x64():
         assert du.convert(large, "jax", copy=copy).item() == 2**40 + 7
 
 

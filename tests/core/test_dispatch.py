@@ -12,6 +12,7 @@ import torch
 
 import dualutils as du
 from support.processes import run_python
+from support.versions import enable_x64
 
 LOGITS, LABELS = [[0.0, 1.0], [1.0, 0.0]], [1, 1]
 
@@ -59,7 +60,7 @@ def test_host_float64_follows_the_array_beside_it():
         curriculum.step(curriculum.init(), logits, torch.tensor(LABELS))[0].dtype == torch.float32
     )
     assert du.asarray([0.1], like=torch.zeros(1, dtype=torch.float64)).item() == 0.1
-    with jax.enable_x64():
+    with enable_x64():
         assert du.asarray([0.1], like=jnp.zeros(1, jnp.float64)).item() == 0.1
         assert du.asarray([0.1], like=jnp.zeros(1, jnp.float32)).dtype == jnp.float32
 

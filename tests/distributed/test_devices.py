@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 import dualutils as du
 from dualutils.distributed import all_gather, all_reduce
 from dualutils.flax import CurriculumLoss, ModelEMA
-from support.meshes import AXIS, every_style, make_mesh, run_sharded
+from support.meshes import AXIS, every_axis_type, every_style, make_mesh, run_sharded
 from support.runner import assert_close
 
 MEAN, TOPK, REAL_FAKE = du.metrics.Mean(), du.metrics.TopKAccuracy(), du.metrics.RealFakeAccuracy()
@@ -124,7 +124,7 @@ def test_an_unknown_axis_or_op_raises():
         all_reduce(jnp.ones(3), "product", across=None)
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@every_axis_type
 def test_ema_keeps_each_leafs_sharding_and_never_communicates(axis_type):
     mesh = make_mesh(axis_type)
     specs = {"rows": P(AXIS), "columns": P(None, AXIS), "whole": P()}

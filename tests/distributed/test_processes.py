@@ -230,7 +230,9 @@ def check_global_arrays_are_counted_once(backend):
     else:
         import jax
 
-        sharding = jax.NamedSharding(jax.make_mesh((size,), ("data",)), jax.P("data"))
+        sharding = jax.NamedSharding(
+            jax.make_mesh((size,), ("data",)), jax.sharding.PartitionSpec("data")
+        )
         spread = jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
         state = MEAN.update(MEAN.init(like=spread), spread, across="data")
         assert_identical(dist.sync(MEAN, state), MEAN.update(MEAN.init(), whole))

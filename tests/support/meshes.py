@@ -8,14 +8,21 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from dualutils_jax.versions import HAS_EXPLICIT_MESHES
+from support.versions import set_mesh
+
 AXIS = "data"
 DEVICES = 4
-STYLES = ["auto", "explicit", "explicit-unset", "pjit", "pmap", "shard_map"]
+# A release without Explicit meshes runs the other styles.
+AXIS_TYPES = [AxisType.Auto, AxisType.Explicit] if HAS_EXPLICIT_MESHES else [AxisType.Auto]
+_EXPLICIT = ["explicit", "explicit-unset"] if HAS_EXPLICIT_MESHES else []
+STYLES = ["auto", *_EXPLICIT, "pjit", "pmap", "shard_map"]
 
 every_style = pytest.mark.parametrize("style", STYLES)
+every_axis_type = pytest.mark.parametrize("axis_type", AXIS_TYPES)
 
 
-def make_mesh(axis_type=AxisType.Explicit):
+def make_mesh(axis_type=AXIS_TYPES[-1]):
     return jax.make_mesh((DEVICES,), (AXIS,), axis_types=(axis_type,))
 
 
@@ -27,7 +34,9 @@ def run_sharded(style, function, shared, batch, *, per_sample=False):
     """
     if style == "pmap":
         return _run_pmap(function, shared, batch, per_sample)
-    mesh = make_mesh(AxisType.Auto if style in ("auto", "pjit") else AxisType.Explicit)
+    if style not in STYLES:
+        pytest.skip("this jax has no Explicit meshes")
+    mesh = make_mesh(AxisType.Auto) if style in ("auto", "pjit") else make_mesh()
     out_spec = P(AXIS) if per_sample else P()
     if style == "pjit":
         with warnings.catch_warnings():
@@ -42,7 +51,7 @@ def run_sharded(style, function, shared, batch, *, per_sample=False):
         function = jax.shard_map(function, mesh=mesh, in_specs=(P(), P(AXIS)), out_specs=out_spec)
     if style != "explicit":
         return jax.jit(function)(shared, batch)
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         result = jax.jit(function)(shared, batch)
     for leaf in jax.tree.leaves(result):
         assert leaf.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), leaf.ndim)

@@ -1,0 +1,55 @@
+"""What differs between the supported releases of torch."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_backends: Any = torch.backends
+
+# From 2.9. The older switches raise once a program has used these.
+_HAS_FP32_PRECISION = hasattr(_backends, "fp32_precision")
+_HAS_ALL_GATHER_SINGLE = hasattr(dist, "all_gather_single")
+
+
+def all_gather_single(joined: Tensor, part: Tensor, group: Any = None) -> None:
+    """Fill `joined` with every rank's `part`, end to end."""
+    if _HAS_ALL_GATHER_SINGLE:
+        dist.all_gather_single(joined, part, group=group)
+    else:
+        dist.all_gather_into_tensor(joined, part, group=group)
+
+
+def matmul_may_round(device_type: str) -> bool:
+    """Whether a float32 product on "cuda" or "cpu" may now use TF32 or bfloat16 inside."""
+    if not _HAS_FP32_PRECISION:
+        return torch.get_float32_matmul_precision() != "highest"
+    library = _backends.cuda if device_type == "cuda" else _backends.mkldnn
+    return library.matmul.fp32_precision not in ("ieee", "none")
+
+
+@contextlib.contextmanager
+def ieee_float32(device_type: str) -> Iterator[None]:
+    """A block whose float32 products and convolutions use neither TF32 nor bfloat16 inside.
+
+    Afterwards every switch is as it was, and one that followed its parent still does.
+    """
+    with contextlib.ExitStack() as stack:
+        if _HAS_FP32_PRECISION:
+            # A switch reads as its parent until it is set, and cannot always be unset. With the
+            # parents changed first, only one that the program has set still differs.
+            cuda = [_backends.cudnn, _backends.cudnn.conv, _backends.cuda.matmul]
+            cpu = [_backends.mkldnn.conv, _backends.mkldnn.matmul]
+            for switch in [_backends, *(cuda if device_type == "cuda" else cpu)]:
+                if switch.fp32_precision != "ieee":
+                    stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                    switch.fp32_precision = "ieee"
+        else:
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            stack.callback(setattr, _backends.cudnn, "allow_tf32", _backends.cudnn.allow_tf32)
+            torch.set_float32_matmul_precision("highest")
+            _backends.cudnn.allow_tf32 = False
+        yield
