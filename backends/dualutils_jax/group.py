@@ -2,32 +2,60 @@
 
 import contextlib
 import functools
+import importlib.util
 import math
 import os
-from collections.abc import Callable, Sequence
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import xla_bridge
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from dualutils_jax import arrays
+from dualutils_jax import arrays, failures, versions
 from dualutils_numpy import addresses
 
+_TPU_VARIABLES = ("TPU_WORKER_ID", "TPU_WORKER_HOSTNAMES", "TPU_LIBRARY_PATH")
+
 _stopped = False
+_may_be_a_pod = False
+_watcher: failures.Watcher | None = None
 
 
 def is_running() -> bool:
+    if _stopped and _watcher is not None:  # `stop` left the shutdown to the exit.
+        return False
     if jax.distributed.is_initialized():
         return True
-    # A TPU pod has several processes without being told. Asking must not start a backend.
-    return not _stopped and xla_bridge.backends_are_initialized() and jax.process_count() > 1
+    # A TPU pod has several processes without being told. Only after `discover` may asking start
+    # the devices.
+    if _stopped or not (_may_be_a_pod or versions.has_started()):
+        return False
+    if _may_be_a_pod and size() == 1 and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
+        warnings.warn(
+            "TPU_WORKER_HOSTNAMES names several hosts, but JAX sees one process, so every host "
+            "acts as rank 0. Call jax.distributed.initialize() before creating any JAX array",
+            stacklevel=1,
+        )
+    return size() > 1
+
+
+def discover() -> None:
+    # The devices start when the rank is first needed, so jax.distributed.initialize may follow.
+    global _may_be_a_pod
+    _may_be_a_pod = any(map(os.environ.get, _TPU_VARIABLES)) or bool(
+        importlib.util.find_spec("libtpu")
+    )
 
 
 def start(rank: int, size: int, local_rank: int, url: str, timeout: float) -> None:
-    if xla_bridge.backends_are_initialized():
+    global _watcher
+    if versions.has_started():
         if size == 1:
             return
         raise RuntimeError(
@@ -37,53 +65,59 @@ def start(rank: int, size: int, local_rank: int, url: str, timeout: float) -> No
     host, port = addresses.split_url(url)
     # torch's store, or torchrun's agent, holds the master port.
     port = int(os.environ.get("JAX_COORDINATOR_PORT") or (port + 1 if port < 65535 else port - 1))
-    loopback = addresses.as_loopback(host)
+    loopback = addresses.private_host(host, size)
     address = addresses.join(loopback or host, port)
-    seconds = math.ceil(timeout)
-    jax.distributed.initialize(
-        address,
-        size,
-        rank,
-        local_device_ids=_local_gpus(local_rank, size),
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address if loopback else None,
-        initialization_timeout=seconds,
-        # Half, so that noticing a dead process and exiting both fit the timeout.
-        heartbeat_timeout_seconds=min(math.ceil(timeout / 2), 100),
-        shutdown_timeout_seconds=seconds,
-    )
+    with _keeping_sigterm_handler():
+        versions.initialize(
+            address,
+            size,
+            rank,
+            local_device_ids=_local_gpus(local_rank, size),
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=address if loopback else None,
+            initialization_timeout=math.ceil(timeout),
+            # Half, so that noticing a dead process and exiting both fit the timeout.
+            heartbeat=min(math.ceil(timeout / 2), 100),
+            shutdown=math.ceil(timeout),
+        )
+    if size > 1:
+        _watcher = failures.Watcher(rank)
     if loopback:
-        _keep_gloo_on(loopback)
+        versions.keep_gloo_on(loopback)
     # Finding the devices is collective, and gloo gives the first connection only 30 seconds, so
     # do both while every process is here.
     all_gather_bytes(np.zeros(4, np.uint8))
+
+
+@contextlib.contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """JAX's preemption service takes SIGTERM. It keeps it unless the program has a handler."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _local_gpus(local_rank: int, size: int) -> list[int] | None:
     # A lone process keeps every GPU, under sbatch as with no launcher.
     if size == 1 or "JAX_LOCAL_DEVICE_IDS" in os.environ:
         return None
-    # A scheduler that binds one GPU to each task shows it as GPU 0.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [0] if visible and "," not in visible else [local_rank]
-
-
-def _keep_gloo_on(host: str) -> None:
-    # JAX has no public setting for this. Without it, gloo listens on the host name's address.
-    with contextlib.suppress(ImportError, AttributeError):
-        from jax._src import config, distributed
-        from jaxlib import _jax
-
-        if config.cpu_collectives_implementation.value == "gloo":
-            client: Any = distributed.global_state.client
-            gloo = _jax.make_gloo_tcp_collectives(client, hostname=host)
-            factory = functools.partial(xla_bridge.make_cpu_client, gloo)
-            xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+    # A scheduler that binds GPUs to each task numbers them from 0.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip(",")
+    return [local_rank % len(visible.split(",")) if visible else local_rank]
 
 
 def stop() -> None:
-    global _stopped
+    global _stopped, _watcher
     _stopped = True
+    if _watcher is not None and isinstance(sys.exception(), Exception):
+        # Called from `finally` on a rank that raised: the others may never reach the barrier.
+        return
+    if _watcher is not None:
+        _watcher.stop()
+        _watcher = None
     jax.distributed.shutdown()
 
 
@@ -109,7 +143,7 @@ def _run_on_wire(program: Callable[..., jax.Array], data: NDArray[np.uint8]) -> 
     mesh = _wire()[0]
     # Words, so that XLA's copies do not go byte by byte.
     words = data.view(np.uint32) if len(data) % 4 == 0 else data
-    with jax.set_mesh(mesh):
+    with versions.use_mesh(mesh):
         rows = jax.make_array_from_single_device_arrays(
             (size(), len(words)),
             NamedSharding(mesh, PartitionSpec("rank")),

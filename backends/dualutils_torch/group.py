@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dualutils_numpy import addresses
-from dualutils_torch import arrays
+from dualutils_torch import arrays, versions
 
 _starts = itertools.count()
 # Kept for good: if rank 0 closed and reopened one, a faster rank could join the closing one.
@@ -25,27 +25,37 @@ def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def discover() -> None:
+    """torch has no job without a launcher."""
+
+
 def start(rank: int, size: int, local_rank: int, url: str, timeout: float) -> None:
     options: dict[str, Any] = {"timeout": timedelta(seconds=timeout)}
     backend = "gloo"
     if torch.cuda.is_available():
-        options["device_id"] = torch.device("cuda", _local_gpu(local_rank))
+        # A scheduler that binds GPUs to each task numbers them from 0.
+        options["device_id"] = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(options["device_id"])
-        # gloo stays beside NCCL, for CPU tensors and the process-level calls.
-        backend = "cpu:gloo,cuda:nccl" if dist.is_nccl_available() else "gloo"
+        if dist.is_nccl_available():
+            # gloo stays beside NCCL, for CPU tensors and the process-level calls.
+            backend = "cpu:gloo,cuda:nccl" if _wants_gloo() else "nccl"
     if url.startswith("tcp://"):
         options["store"] = _connect(rank, size, *addresses.split_url(url), options["timeout"])
     else:
         options["init_method"] = url
-    dist.init_process_group(backend, rank=rank, world_size=size, **options)
+    try:
+        dist.init_process_group(backend, rank=rank, world_size=size, **options)
+    except RuntimeError as error:
+        if backend == "cpu:gloo,cuda:nccl" and "gloo" in str(error).lower():
+            error.add_note("If only NCCL works on this cluster, set DUALUTILS_USE_GLOO=0.")
+        raise
 
 
-def _local_gpu(local_rank: int) -> int:
-    visible = torch.cuda.device_count()
-    if visible > 1 and local_rank >= visible:
-        raise ValueError(f"the local rank is {local_rank}, but only {visible} GPUs are visible")
-    # A scheduler that binds one GPU to each task shows it as GPU 0.
-    return local_rank if visible > 1 else 0
+def _wants_gloo() -> bool:
+    value = os.environ.get("DUALUTILS_USE_GLOO") or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"DUALUTILS_USE_GLOO must be 0 or 1, got {value!r}")
+    return value == "1"
 
 
 def _connect(rank: int, size: int, host: str, port: int, timeout: timedelta) -> Any:
@@ -58,7 +68,7 @@ def _connect(rank: int, size: int, host: str, port: int, timeout: timedelta) -> 
 
 def _open_store(rank: int, size: int, host: str, port: int, timeout: timedelta) -> Any:
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    loopback, listener = addresses.as_loopback(host), None
+    loopback, listener = addresses.private_host(host, size), None
     if loopback is not None:
         host = loopback
         if interface := addresses.loopback_interface():
@@ -84,16 +94,18 @@ def size() -> int:
 
 def _to_wire(data: NDArray[np.uint8]) -> Tensor:
     tensor = arrays.adopt("data", data)
-    # A group that the user started may have only NCCL, which cannot send host memory.
+    # A group may have only NCCL, which cannot send host memory.
     if "cpu:" in dist.get_backend_config():
         return tensor
-    return tensor.to(torch.accelerator.current_accelerator())
+    # The current device is GPU 0 on every rank, unless this thread has set it.
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    return tensor.to(bound or torch.accelerator.current_accelerator())
 
 
 def all_gather_bytes(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
     sent = _to_wire(data)
     received = sent.new_empty(size() * len(data))
-    dist.all_gather_single(received, sent)
+    versions.all_gather_single(received, sent)
     return arrays.to_numpy(received).reshape(size(), len(data))
 
 

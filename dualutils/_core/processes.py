@@ -28,7 +28,10 @@ class Group(Protocol):
     """A framework's process group: the `group` submodule of its backend."""
 
     def is_running(self) -> bool:
-        """Never starts a device or communicates."""
+        """Never communicates, nor starts a device unless `discover` found a TPU."""
+
+    def discover(self) -> None:
+        """Look for a job that has no launcher, as a TPU pod's."""
 
     def start(self, rank: int, size: int, local_rank: int, url: str, timeout: float) -> None: ...
 

@@ -27,8 +27,12 @@ def init(backend: BackendName | None = None, *, timeout: float = 600.0) -> None:
             raise ValueError(f"backend must be one of {FRAMEWORKS} in a job, got {chosen.name!r}")
         return
     group = group_of(chosen.name)
-    if not group.is_running() and (launch := _launch.read_launch()):
+    if group.is_running():
+        return
+    if launch := _launch.read_launch():
         group.start(*launch, timeout)
+    else:
+        group.discover()
 
 
 def _only_imported() -> str:

@@ -95,7 +95,7 @@ def test_an_ambiguous_or_late_init_is_explained(launch_with):
         du.distributed.init("jax")
 
 
-@pytest.mark.parametrize(("visible", "gpu"), [(4, 3), (1, 0)])
+@pytest.mark.parametrize(("visible", "gpu"), [(4, 3), (2, 1), (1, 0)])
 def test_with_cuda_init_asks_for_nccl_and_the_local_gpu(monkeypatch, visible, gpu):
     asked = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
