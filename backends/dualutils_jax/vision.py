@@ -1,7 +1,7 @@
 """Convolution and pooling. The hooks are generative's `Vision`."""
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -32,6 +32,10 @@ def constants() -> AbstractContextManager[Any]:
 
 def pack_filter(weight: NDArray[Any]) -> NDArray[Any]:
     return np.ascontiguousarray(weight.transpose(2, 3, 1, 0))
+
+
+def full_precision(device: None) -> AbstractContextManager[Any]:
+    return nullcontext()  # Each product and convolution states its own precision.
 
 
 def infer(network: Callable[[Array], Array], images: Array) -> Array:

@@ -47,17 +47,26 @@ def pack_filter(weight: NDArray[Any]) -> NDArray[Any]:
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No gradients, no autocast, and neither TF32 nor bfloat16 inside float32 kernels."""
-    libraries: Any = torch.backends
-    kernels = [libraries.cudnn.conv, libraries.cuda.matmul]
-    if device.type != "cuda":
-        kernels = [libraries.mkldnn.conv, libraries.mkldnn.matmul]
+    with _unrounded_kernels(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+@contextlib.contextmanager
+def _unrounded_kernels(device: torch.device) -> Iterator[None]:
+    """A switch that was never set follows its parent, and once set it cannot be unset.
+
+    So go from the root down, and set only those that do not follow.
+    """
+    # The public property for all of mkldnn writes to the root instead.
+    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    libraries = ["mkldnn"] if device.type == "cpu" else ["mkldnn", "cuda"]
+    switches = [(name, kernel) for name in libraries for kernel in ("all", "conv", "matmul")]
     with contextlib.ExitStack() as stack:
-        for kernel in kernels:
-            if kernel.fp32_precision not in ("ieee", "none"):
-                stack.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
-                kernel.fp32_precision = "ieee"
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if any(read(*switch) not in ("ieee", "none") for switch in switches):
+            for switch in [("generic", "all"), *switches]:
+                if read(*switch) != "ieee":
+                    stack.callback(write, *switch, read(*switch))
+                    write(*switch, "ieee")
         yield
 
 

@@ -1,9 +1,6 @@
-"""Precision, recall, density and coverage, a block of rows at a time.
+"""Precision, recall, density and coverage, a tile of pairs at a time."""
 
-A matrix product gives distances quickly, but rounded. The few comparisons that rounding could
-decide are made again on the host, in float64, so every backend counts the same pairs.
-"""
-
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +10,20 @@ from dualutils._core import validation
 from dualutils._core.dispatch import formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
-from dualutils.generative import _pairs
-
-# Distances were seen to be off by up to 5 of these units: eps times the sum of the squared norms.
-_DOUBT = 32
-_SPARE_NEIGHBOURS = 2
+from dualutils.generative import _distances, _pairs
+from dualutils.generative._distances import Points
+from dualutils.generative._networks._vision import full_precision
 
 
 class PRDC(NamedTuple):
-    """Precision and density measure fidelity; recall and coverage measure diversity."""
+    """The result of `prdc`. Precision and density measure fidelity, the other two diversity.
+
+    Attributes:
+        precision: The share of fake points that lie in some real point's ball.
+        recall: The share of real points that lie in some fake point's ball.
+        density: The mean number of real balls that a fake point lies in, over k. It can pass 1.
+        coverage: The share of real points whose ball holds a fake point.
+    """
 
     precision: float
     recall: float
@@ -29,88 +31,126 @@ class PRDC(NamedTuple):
     coverage: float
 
 
-class _Points(NamedTuple):
-    """Centred rows and their squared norms. Small norms keep the product's distances accurate."""
+class _Balls(NamedTuple):
+    """A whole set on the host."""
 
-    rows: Array
-    norms: Array
+    rows: NDArray[Any]
+    radii: NDArray[np.float64]  # Squared.
+
+
+class _Counts(NamedTuple):
+    """For each real point, what the distances' upper and lower bounds say."""
+
+    surely_holds: Array  # How many fake points its ball holds.
+    maybe_holds: Array
+    surely_recalled: Array  # Whether it lies in a fake point's ball.
+    maybe_recalled: Array
 
 
 def prdc(real: Array, fake: Array, k: int = 5) -> PRDC:
-    """Precision, recall, density and coverage of `fake` against `real`, both `(N, dim)`.
+    """Precision, recall, density and coverage of `fake` against `real`.
 
-    Each point has an open ball that reaches to its kth nearest neighbour in its own set.
+    Each point has an open ball that reaches to its kth nearest neighbour in its own set. The work
+    is done on the features' device, and the counts are those of exact float64 distances.
 
-    >>> prdc([[0.0], [1.0], [2.0], [3.0]], [[0.4], [0.6]], k=1)
-    PRDC(precision=1.0, recall=0.0, density=2.0, coverage=0.5)
+    Args:
+        real: `(N, dim)` features, more than `k`.
+        fake: `(M, dim)` features, more than `k`.
+        k: The neighbour that sets a ball's radius.
+
+    Returns:
+        The four scores.
+
+    Raises:
+        ValueError: If a set is too small or not finite, or the two differ in `dim`.
+
+    Examples:
+        >>> prdc([[0.0], [1.0], [2.0], [3.0]], [[0.4], [0.6]], k=1)
+        PRDC(precision=1.0, recall=0.0, density=2.0, coverage=0.5)
     """
     k = validation.integer("k", k)
     backend, real, fake = _pairs.read_sets(real, fake, at_least=k + 1)
-    host_real, host_fake = backend.to_numpy(real), backend.to_numpy(fake)
-    real_radii, fake_radii = _squared_radii(backend, real, k), _squared_radii(backend, fake, k)
-    points = _centre(backend, real, real), _centre(backend, fake, real)
-
-    def inside(ids: NDArray[np.intp], measured: Any, radii: NDArray[np.float64]) -> NDArray[Any]:
-        limits = backend.adopt("radii", radii.astype(host_real.dtype), real)
-        sure, doubtful = (backend.to_numpy(x) for x in _screen(backend, measured, limits))
-        i, j = np.nonzero(doubtful)
-        settled = sure.copy()
-        exact = _exact_distances(host_real, ids[i], host_fake, j)
-        settled[i, j] = exact < np.broadcast_to(radii, sure.shape)[i, j]
-        return settled
-
-    balls_around_fake, recalled, covered = np.zeros(len(fake), np.int64), 0, 0
-    for ids in _pairs.blocks(len(real)):
-        measured = _distances(backend, points[0], backend.adopt("ids", ids, real), points[1])
-        in_real_ball = inside(ids, measured, real_radii[ids, None])
-        balls_around_fake += in_real_ball.sum(axis=0)
-        covered += int(in_real_ball.any(axis=1).sum())
-        recalled += int(inside(ids, measured, fake_radii).any(axis=1).sum())
-    precision, density = (balls_around_fake > 0).mean(), balls_around_fake.mean() / k
-    return PRDC(float(precision), recalled / len(real), float(density), covered / len(real))
+    with full_precision(real):
+        real_balls, fake_balls = _balls(backend, real, k), _balls(backend, fake, k)
+        counts, precise = _count(backend, real, real_balls.radii, fake, fake_balls.radii)
+    holds, recalled = _recount_on_host(counts, precise, real_balls, fake_balls)
+    scores = precise.mean(), recalled.mean(), holds.sum() / (k * len(fake)), (holds > 0).mean()
+    return PRDC(*map(float, scores))
 
 
-def _squared_radii(backend: Backend, rows: Array, k: int) -> NDArray[np.float64]:
-    points, host = _centre(backend, rows, rows), backend.to_numpy(rows)
-    # The nearest is the point itself.
-    count, radii = min(k + 1 + _SPARE_NEIGHBOURS, len(rows)), []
-    for ids in _pairs.blocks(len(rows)):
-        nearest = _nearest(backend, points, backend.adopt("ids", ids, rows), count=count)
-        exact = _exact_distances(host, ids.repeat(count), host, backend.to_numpy(nearest).ravel())
-        radii.append(np.sort(exact.reshape(-1, count), axis=1)[:, k])
-    return np.concatenate(radii)
+def _balls(backend: Backend, rows: Array, k: int) -> _Balls:
+    host = backend.to_numpy(rows)
+    return _Balls(host, _distances.squared_radii(backend, rows, host, k))
 
 
-def _exact_distances(
-    a: NDArray[Any], i: NDArray[Any], b: NDArray[Any], j: NDArray[Any]
-) -> NDArray[np.float64]:
-    """Squared, between `a[i]` and `b[j]`."""
-    parts = [np.square(a[i[n]].astype(np.float64) - b[j[n]]).sum(1) for n in _pairs.blocks(len(i))]
-    return np.concatenate(parts)
+def _count(
+    backend: Backend,
+    real: Array,
+    real_radii: NDArray[np.float64],
+    fake: Array,
+    fake_radii: NDArray[np.float64],
+) -> tuple[_Counts, NDArray[np.bool_]]:
+    """The counts, and which fake points are surely in a real ball, on the host."""
+    centre = _pairs.mean_row(backend, real)
 
+    def block(rows: Array, radii: NDArray[Any], ids: NDArray[np.intp]) -> tuple[Points, Array]:
+        # A lower bound can be negative, but nothing lies in an open ball of radius 0.
+        limits = np.where(radii[ids] > 0, radii[ids], -math.inf).astype(f"f{rows.dtype.itemsize}")
+        return _distances.block(backend, rows, ids, centre), backend.adopt("radii", limits, rows)
 
-@formula()
-def _centre(backend: Backend, rows: Array, around: Array) -> _Points:
-    rows = rows - backend.xp.mean(around, axis=0)
-    return _Points(rows, backend.xp.sum(rows * rows, axis=1))
+    columns = [block(fake, fake_radii, ids) for ids in _pairs.split(np.arange(len(fake)))]
+    precise = [backend.adopt("flags", np.zeros(len(columns[0][1]), bool), fake)] * len(columns)
+    found = []
+    for ids in _pairs.split(np.arange(len(real))):
+        rows = block(real, real_radii, ids)
+        zeros = [np.zeros(len(ids), dtype) for dtype in (np.int64, np.int64, bool, bool)]
+        counts = _Counts(*[backend.adopt("counts", x, real) for x in zeros])
+        for j, column in enumerate(columns):
+            counts, precise[j] = _count_tile(backend, counts, precise[j], *rows, *column)
+        found.append(counts)
+    fields = [_distances.join(backend, list(x), len(real)) for x in zip(*found, strict=True)]
+    return _Counts(*fields), _distances.join(backend, precise, len(fake)).copy()
 
 
 @formula()
-def _distances(backend: Backend, a: _Points, ids: Array, b: _Points) -> tuple[Array, Array]:
-    """Squared, from some rows of `a` to all of `b`, and how far rounding may have moved them."""
-    norms = backend.take_rows(a.norms, ids)[:, None] + b.norms
-    distances = norms - backend.matmul(2 * backend.take_rows(a.rows, ids), b.rows.T)
-    return distances, norms * (_DOUBT * float(backend.xp.finfo(norms.dtype).eps))
+def _count_tile(
+    backend: Backend,
+    counts: _Counts,
+    precise: Array,
+    real: Points,
+    real_radii: Array,
+    fake: Points,
+    fake_radii: Array,
+) -> tuple[_Counts, Array]:
+    xp = backend.xp
+    lower, upper = _distances.bounds(backend, real, fake)
+    inside = upper < real_radii[:, None]
+    counts = _Counts(
+        counts.surely_holds + xp.count_nonzero(inside, axis=1),
+        counts.maybe_holds + xp.count_nonzero(lower < real_radii[:, None], axis=1),
+        counts.surely_recalled | xp.any(upper < fake_radii, axis=1),
+        counts.maybe_recalled | xp.any(lower < fake_radii, axis=1),
+    )
+    return counts, precise | xp.any(inside, axis=0)
 
 
-@formula()
-def _nearest(backend: Backend, points: _Points, ids: Array, *, count: int) -> Array:
-    return backend.top_indices(-_distances(backend, points, ids, points)[0], count)
+def _recount_on_host(
+    counts: _Counts, precise: NDArray[np.bool_], real: _Balls, fake: _Balls
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The true `holds` and `recalled`, with the rows redone whose bounds disagree.
 
-
-@formula()
-def _screen(backend: Backend, measured: tuple[Array, Array], radii: Array) -> tuple[Array, Array]:
-    """Which pairs are surely inside, and which are too close to call."""
-    distances, doubt = measured
-    excess = distances - radii
-    return excess < -doubt, (backend.xp.abs(excess) <= doubt) & (radii > 0)
+    Completes `precise` in place.
+    """
+    holds, recalled = counts.surely_holds.astype(np.int64), counts.surely_recalled.copy()
+    (unsure,) = np.nonzero((holds != counts.maybe_holds) | (recalled != counts.maybe_recalled))
+    holds[unsure] = 0
+    tiles = _distances.host_tiles(real.rows, unsure, fake.rows, np.arange(len(fake.rows)))
+    for rows, columns, lower, upper in tiles:
+        radii = np.stack(np.broadcast_arrays(real.radii[rows, None], fake.radii[columns]))
+        i, j = np.nonzero(((np.maximum(lower, 0) < radii) & (radii <= upper)).any(axis=0))
+        upper[i, j] = _distances.exact(real.rows, rows[i], fake.rows, columns[j])
+        in_real_ball, in_fake_ball = upper < radii
+        holds[rows] += in_real_ball.sum(axis=1)
+        precise[columns] |= in_real_ball.any(axis=0)
+        recalled[rows] |= in_fake_ball.any(axis=1)
+    return holds, recalled

@@ -77,6 +77,19 @@ def float32_precision(kernels, precision):
 
 
 @contextlib.contextmanager
+def rounded_matmuls():
+    """TF32 for matrix products on a GPU, by the switch that every release has."""
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@contextlib.contextmanager
 def serving(body, *, status=200, promised=None, delay=0.0):
     """Serve `body` on loopback. Yields the URL, and a list that grows with each request."""
     requests = []

@@ -1,4 +1,6 @@
 import tracemalloc
+from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,13 +9,36 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 
 import dualutils as du
-from dualutils.generative import kernel_distance, prdc
+from dualutils.generative import _distances, _pairs, kernel_distance, prdc
+from generative.material import rounded_matmuls
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(_pairs, "BLOCK_ROWS", 64)
 
 
 def two_sets(real=300, fake=280, dim=8, mean=0.0):
     random = np.random.RandomState(0)
     sets = random.randn(real, dim), 0.8 * random.randn(fake, dim) + 0.4
     return [(x + mean).astype(np.float32) for x in sets]
+
+
+def clusters(spread, dtype=np.float32, count=200):
+    random = np.random.RandomState(0)
+    centres = random.randn(5, 64)[np.arange(count) % 5]
+    return [(centres + spread * random.randn(count, 64)).astype(dtype) for _ in range(2)]
+
+
+def exact_mmd(real, fake):
+    """In rational numbers, since float64 too loses digits to a large mean."""
+    real, fake = (np.vectorize(Fraction)(np.float64(x)) for x in (real, fake))
+
+    def mean_kernel(a, b):
+        kernel = (a @ b.T / a.shape[1] + 1) ** 3
+        return (kernel[~np.eye(len(a), dtype=bool)] if a is b else kernel).mean()
+
+    return float(mean_kernel(real, real) + mean_kernel(fake, fake) - 2 * mean_kernel(real, fake))
 
 
 def torchmetrics_mmd(real, fake):
@@ -46,6 +71,15 @@ def test_kid_on_subsets_agrees_with_torchmetrics_on_the_same_draws(eager):
     assert result == pytest.approx((np.mean(estimates), np.std(estimates)), rel=1e-4)
 
 
+@pytest.mark.parametrize(("mean", "scale"), [(100, 1), (10_000, 1), (0, 1e8), (0, 1e-25)])
+def test_kid_keeps_its_digits_at_any_mean_and_scale(eager, mean, scale):
+    random = np.random.RandomState(0)
+    real, fake = (np.float32(mean + scale * random.randn(count, 4)) for count in (40, 33))
+    result = kernel_distance(eager.array(real), eager.array(fake))
+    assert result.mean == pytest.approx(exact_mmd(real, fake), rel=1e-4, abs=0)
+
+
+@pytest.mark.usefixtures("small_blocks")
 def test_kid_of_unequal_sets():
     real, fake = (np.float64(x) for x in two_sets(270, 30))
     within = [(x @ x.T / 8 + 1)[~np.eye(len(x), dtype=bool)] ** 3 for x in (real, fake)]
@@ -55,10 +89,78 @@ def test_kid_of_unequal_sets():
 
 @pytest.mark.parametrize("mean", [0.0, 1000.0])
 @pytest.mark.slow
+@pytest.mark.usefixtures("small_blocks")
 def test_prdc_agrees_with_brute_force(eager, mean):
     real, fake = two_sets(mean=mean)
     result = prdc(eager.array(real), eager.array(fake))
     assert result == pytest.approx(prdc_by_brute_force(real, fake, 5), abs=1e-12)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("spread", [1e-2, 1e-3, 1e-6])
+def test_prdc_of_tight_clusters(eager, spread):
+    real, fake = clusters(spread)
+    result = prdc(eager.array(real), eager.array(fake))
+    assert result == pytest.approx(prdc_by_brute_force(real, fake, 5), abs=1e-12)
+    assert 0.8 < result.density < 1.2
+
+
+def test_prdc_of_clusters_that_are_tight_even_for_float64():
+    real, fake = clusters(1e-10, np.float64)
+    assert prdc(real, fake) == pytest.approx(prdc_by_brute_force(real, fake, 5), abs=1e-12)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_prdc_of_features_whose_squares_do_not_fit_float32(scale):
+    real, fake = (x * np.float32(scale) for x in two_sets(40, 40))
+    result = prdc(du.asarray(real, backend="torch"), fake)
+    assert result == pytest.approx(prdc_by_brute_force(real, fake, 5), abs=1e-12)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("k", [1, 9, 70, 139])
+def test_prdc_with_more_neighbours_than_a_block_has_rows(k):
+    real, fake = two_sets(140, 150)
+    assert prdc(real, fake, k) == pytest.approx(prdc_by_brute_force(real, fake, k), abs=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["clusters", "collapsed", "half collapsed"])
+def test_prdc_subtracts_only_a_few_pairs_for_each_point(monkeypatch, kind):
+    real, fake = clusters(1e-3 if kind == "clusters" else 1.0, count=1000)
+    if kind != "clusters":
+        fake[:: 1 if kind == "collapsed" else 2] = fake.mean(axis=0)
+    pairs, exact = [], _distances.exact
+    monkeypatch.setattr(_distances, "exact", lambda *x: pairs.append(len(x[1])) or exact(*x))
+    assert prdc(real, fake) == pytest.approx(prdc_by_brute_force(real, fake, 5), abs=1e-12)
+    assert sum(pairs) < 20 * (len(real) + len(fake))
+
+
+@pytest.mark.parametrize("score", [prdc, partial(kernel_distance, subset_size=None)])
+def test_on_a_gpu_with_tf32_no_tile_is_converted_or_waited_for(gpu, monkeypatch, score):
+    import torch
+
+    from support.gpu import record
+
+    sets = two_sets(250, 250)
+    expected, found = score(*sets), []
+    real, fake = (torch.tensor(x).to(gpu) for x in sets)
+    for rows in (256, 64):
+        monkeypatch.setattr(_pairs, "BLOCK_ROWS", rows)
+        with rounded_matmuls(), record() as costs:
+            assert score(real, fake) == pytest.approx(expected, rel=1e-5)
+        found.append((len(costs.waits), costs.launches.count("_to_copy")))
+    assert found[0] == found[1]
+
+
+def test_prdc_ranks_no_whole_row(monkeypatch):
+    import dualutils_numpy
+
+    widths, top_indices = [], dualutils_numpy.top_indices
+    monkeypatch.setattr(
+        dualutils_numpy, "top_indices", lambda x, k: widths.append(x.shape[1]) or top_indices(x, k)
+    )
+    prdc(*two_sets(2048, 1024))
+    assert max(widths) == 128
 
 
 def test_prdc_of_shuffled_copies_is_exactly_one(eager):
@@ -88,7 +190,7 @@ def test_features_sharded_on_an_explicit_mesh():
     from support import meshes
 
     real, fake = two_sets(40, 40)
-    split = jax.NamedSharding(meshes.make_mesh(), jax.P(meshes.AXIS))
+    split = jax.NamedSharding(meshes.make_mesh(), jax.sharding.PartitionSpec(meshes.AXIS))
     sharded = jax.device_put([real, fake], split)
     assert prdc(*sharded) == pytest.approx(prdc_by_brute_force(real, fake, 5), abs=1e-12)
     expected = kernel_distance(real, fake, subsets=2, subset_size=30)
@@ -114,9 +216,10 @@ def test_memory_grows_with_n_and_not_its_square(score):
         (np.zeros(9), r"fake must have shape \(samples, features\)"),
         (np.zeros((1, 2)), "at least [26] samples"),
         (np.zeros((9, 3)), "real has 2 features but fake has 3"),
-        (np.full((9, 2), np.nan), "fake must be finite"),
+        (np.where(np.eye(9, 2), -np.inf, 0), "fake must be finite"),
+        (np.where(np.eye(9, 2), np.nan, 0), "fake must be finite"),
     ],
 )
-def test_bad_sets(score, fake, message):
+def test_bad_sets(eager, score, fake, message):
     with pytest.raises(ValueError, match=message):
-        score(np.zeros((9, 2)), fake)
+        score(np.zeros((9, 2)), eager.array(fake))

@@ -1,7 +1,7 @@
 """The hooks that feature extractors need from a backend, and the choice of where they run."""
 
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, cast
 
 from numpy.typing import NDArray
@@ -34,6 +34,9 @@ class Vision(Protocol):
 
     def pack_filter(self, weight: NDArray[Any]) -> NDArray[Any]:
         """Arrange an OIHW filter as `convolve` takes it."""
+
+    def full_precision(self, device: Any) -> AbstractContextManager[Any]:
+        """Within, float32 kernels do not round their operands. Afterwards all is as it was."""
 
     def infer(self, network: Callable[[Array], Array], images: Array) -> Array:
         """Run `network` in full float32, on as many images at a time as suits the device."""
@@ -71,6 +74,14 @@ class Pretrained(Protocol):
 
 def hooks(backend: Backend) -> Vision:
     return cast(Vision, load_hooks(backend.name, "vision"))
+
+
+def full_precision(like: Array) -> AbstractContextManager[Any]:
+    """Switch TF32 off beside `like`, so that `matmul` need not go through float64 to avoid it."""
+    if framework_of(like) is None:
+        return nullcontext()
+    backend = backend_of(like)
+    return hooks(backend).full_precision(backend.device(like))
 
 
 def pretrained() -> Pretrained:
