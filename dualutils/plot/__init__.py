@@ -1,0 +1,9 @@
+"""Pictures of results. They need matplotlib: `pip install "dualutils[plot]"`.
+
+Each call draws on `ax`, or on a new figure, and returns matplotlib's axes.
+"""
+
+from dualutils.plot._classifier import confusion, reliability
+from dualutils.plot._data import label_density, suspects
+
+__all__ = ["confusion", "label_density", "reliability", "suspects"]
