@@ -10,7 +10,12 @@ import numpy as np
 from jax import Array, lax
 from numpy.typing import NDArray
 
+from dualutils_jax import versions
 from dualutils_jax.arrays import adopt, is_traced
+
+
+def has_started() -> bool:
+    return versions.has_started()
 
 
 def upload(values: NDArray[Any]) -> Array:

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dualutils_torch.arrays import adopt
+from dualutils_torch.versions import ieee_float32
 
 # Fewer pay too often for rearranging the filters; more push the activations out of the cache.
 _IMAGES_PER_THREAD = 4
@@ -25,6 +26,10 @@ def default_device() -> torch.device:
     if accelerator is None:
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def has_started() -> bool:
+    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
 
 
 def upload(values: NDArray[Any]) -> Tensor:
@@ -47,26 +52,8 @@ def pack_filter(weight: NDArray[Any]) -> NDArray[Any]:
 @contextlib.contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """No gradients, no autocast, and neither TF32 nor bfloat16 inside float32 kernels."""
-    with _unrounded_kernels(device), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
-
-
-@contextlib.contextmanager
-def _unrounded_kernels(device: torch.device) -> Iterator[None]:
-    """A switch that was never set follows its parent, and once set it cannot be unset.
-
-    So go from the root down, and set only those that do not follow.
-    """
-    # The public property for all of mkldnn writes to the root instead.
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
-    libraries = ["mkldnn"] if device.type == "cpu" else ["mkldnn", "cuda"]
-    switches = [(name, kernel) for name in libraries for kernel in ("all", "conv", "matmul")]
-    with contextlib.ExitStack() as stack:
-        if any(read(*switch) not in ("ieee", "none") for switch in switches):
-            for switch in [("generic", "all"), *switches]:
-                if read(*switch) != "ieee":
-                    stack.callback(write, *switch, read(*switch))
-                    write(*switch, "ieee")
+    switches = "cpu" if device.type in ("cpu", "xpu") else "cuda"  # Those two run on oneDNN.
+    with ieee_float32(switches), torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 

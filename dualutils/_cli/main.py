@@ -48,18 +48,23 @@ def _parser() -> argparse.ArgumentParser:
     summary = "check every utility on this machine's own backends and devices"
     commands.add_parser("check", help=summary, description=summary).set_defaults(run=_check)
 
-    summary = "save the feature statistics of a folder of images"
+    samples = "a folder, a zip of images, or a .npy or .npz of uint8 images"
+    summary = "save the feature statistics of a set of images"
     stats = commands.add_parser("stats", help=summary, description=summary)
-    stats.add_argument("folder", metavar="FOLDER", type=Path, help="searched with its subfolders")
+    stats.add_argument("folder", metavar="IMAGES", type=Path, help=samples)
     stats.add_argument("out", metavar="OUT.npz", type=Path, help="the file to write")
     _add_extractor_options(stats)
     stats.set_defaults(run=_stats)
 
     summary = "print the FID between two sets of images, and the Inception Score of the first"
     fid = commands.add_parser("fid", help=summary, description=summary)
-    fid.add_argument("a", metavar="A", type=Path, help="generated images: a folder or an .npz file")
-    fid.add_argument("b", metavar="B", type=Path, help="real images: a folder or an .npz file")
-    fid.add_argument("--json", action="store_true", help="print one JSON object")
+    add = fid.add_argument
+    add("a", metavar="A", type=Path, help=f"the generated set: saved statistics, {samples}")
+    add("b", metavar="B", type=Path, help="the real set, in any of those forms")
+    add("--kid", action="store_true", help="also KID; both sets must be images")
+    add("--prdc", action="store_true", help="also precision, recall, density and coverage")
+    add("--prdc-k", type=int, default=5, metavar="K", help="the neighbour for --prdc; default: 5")
+    add("--json", action="store_true", help="print one JSON object")
     _add_extractor_options(fid)
     fid.set_defaults(run=_fid)
     return parser

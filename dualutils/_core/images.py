@@ -10,18 +10,21 @@ Layout: TypeAlias = Literal["NCHW", "NHWC"]
 ValueRange: TypeAlias = tuple[float, float]
 
 LAYOUTS = ("NCHW", "NHWC")
-_CHANNELS = (1, 3)
+CHANNELS = (1, 3)
+
+
+def fitting_layouts(images: Array) -> list[Layout]:
+    """The layouts in which this shape is a batch of grey or colour images."""
+    shape = tuple(images.shape)
+    if len(shape) != 4 or 0 in shape[1:]:
+        return []
+    channels: dict[Layout, int] = {"NCHW": shape[1], "NHWC": shape[3]}
+    return [layout for layout, count in channels.items() if count in CHANNELS]
 
 
 def read_layout(images: Array, layout: Layout | None, name: str = "images") -> Layout:
     """Check a batch's shape against `layout`, or find the only layout that fits it."""
-    shape = tuple(images.shape)
-    fitting: list[Layout] = []
-    if len(shape) == 4 and 0 not in shape[1:]:
-        if shape[1] in _CHANNELS:
-            fitting.append("NCHW")
-        if shape[3] in _CHANNELS:
-            fitting.append("NHWC")
+    shape, fitting = tuple(images.shape), fitting_layouts(images)
     if layout is not None and validation.choice("layout", layout, LAYOUTS) in fitting:
         return layout
     if layout is not None or not fitting:

@@ -117,6 +117,7 @@ def checked_uint8(
     images: Array,
     value_range: ValueRange | None,
     numbers: NDArray[Any],
+    clip: bool,
 ) -> Array:
     """`to_uint8` for images that are to be scored, where a silent clip would falsify the score.
 
@@ -134,11 +135,12 @@ def checked_uint8(
         raise ValueError(
             f"{name} holds NaN or infinite pixels, in sample {numbers[finite.argmin()]}"
         )
-    if len(numbers) and far_out.mean() > _TOLERATED_SHARE:
+    if not clip and len(numbers) and far_out.mean() > _TOLERATED_SHARE:
         raise ValueError(
             f"{name} has values from {lowest.min():.4g} to {highest.max():.4g}, and "
             f"{far_out.mean():.0%} lie far outside value_range=({value_range[0]:g}, "
-            f"{value_range[1]:g}). Correct value_range, or clip the images if that is intended"
+            f"{value_range[1]:g}). Correct value_range; or, if the generator overshoots it, pass "
+            "clip=True to clip them and go on"
         )
     return _quantize(backend, images, value_range=value_range)
 
@@ -146,7 +148,7 @@ def checked_uint8(
 @formula()
 def _survey(backend: Backend, images: Array, *, value_range: ValueRange) -> Array:
     """A row per image: whether it is finite, its share far out of range, its lowest and highest."""
-    xp, within = backend.xp, (1, 2, 3)
+    xp, within = backend.xp, tuple(range(1, images.ndim))
     images = xp.astype(backend.stop_gradient(images), xp.float32)
     low, high = value_range
     margin = _MARGIN * (high - low)

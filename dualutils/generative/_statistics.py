@@ -11,6 +11,9 @@ from dualutils._core import validation
 from dualutils._core.arrays import to_numpy
 from dualutils._core.files import StrPath, as_path, atomic_write
 from dualutils._core.types import Array
+from dualutils.generative import _zips
+
+_KEYS = ("mu", "sigma", "count", "protocol")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +52,20 @@ StatisticsLike: TypeAlias = Statistics | tuple[Array, Array]
 
 def host_float64(name: str, values: Array) -> NDArray[np.float64]:
     """A float64 copy of any backend's real numbers."""
+    return host_floats(name, values).astype(np.float64, copy=False)
+
+
+def host_floats(name: str, values: Array) -> NDArray[Any]:
+    """A copy of any backend's real numbers: float32 if that holds their dtype, or else float64."""
     try:
         array = to_numpy(values)
     except TypeError as error:
         raise TypeError(f"{name} must be an array of real numbers: {error}") from None
     if array.dtype.kind == "c":
         raise TypeError(f"{name} must be an array of real numbers, got {array.dtype}")
-    return array.astype(np.float64, copy=False)
+    return array.astype(
+        np.float32 if np.can_cast(array.dtype, np.float32) else np.float64, copy=False
+    )
 
 
 def read_statistics(name: str, value: Any) -> Statistics:
@@ -110,12 +120,17 @@ def save_statistics(path: StrPath, statistics: StatisticsLike) -> None:
 
 def load_statistics(path: StrPath) -> Statistics:
     """Read an `.npz` file with `mu` and `sigma`. Other keys are ignored; nothing is unpickled."""
-    with as_path("path", path).open("rb") as file:
+    location = as_path("path", path)
+    with location.open("rb") as file:
         try:
             if not zipfile.is_zipfile(file):
                 raise ValueError("it is not an .npz archive, or it is cut short")
             file.seek(0)
             with np.load(file, allow_pickle=False) as archive:
+                used = [
+                    m for m in archive.zip.infolist() if m.filename.removesuffix(".npy") in _KEYS
+                ]
+                _zips.require_readable(location, used)
                 statistics = _unpack(archive)
         except Exception as error:  # Damage surfaces as a dozen kinds of error.
             raise ValueError(f"cannot read statistics from {path}: {error}") from None

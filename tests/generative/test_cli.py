@@ -1,12 +1,13 @@
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 
 from dualutils._cli import scores as _commands
 from dualutils._cli.main import main
-from dualutils.generative import Statistics, load_statistics, save_statistics
+from dualutils.generative import Statistics, kernel_distance, load_statistics, prdc, save_statistics
 from generative.material import colours, frechet_by_sqrtm, random_images, write_folder
 from support.processes import run_python
 from support.runner import assert_close
@@ -76,6 +77,35 @@ def test_a_folder_sorted_by_class_keeps_its_inception_score(tmp_path, capsys):
     )
 
 
+def test_kid_and_prdc_come_from_the_same_pass(cheap, capsys):
+    assert main(["fid", "fake", "real", "--json", "--quiet"]) == 0
+    plain = json.loads(capsys.readouterr().out)
+    assert list(plain) == ["fid", "inception_score", "inception_score_std", "protocol"]
+    cheap.clear()
+    assert main(["fid", "fake", "real", "--json", "--kid", "--prdc", "--prdc-k", "3"]) == 0
+    assert cheap == [len(FAKE), len(REAL)]
+    features = colours(REAL)[0], colours(FAKE)[0]
+    kid, scores = kernel_distance(*features), prdc(*features, k=3)
+    expected = plain | {"kid": kid.mean, "kid_std": kid.std} | scores._asdict()
+    assert json.loads(capsys.readouterr().out) == expected
+    assert main(["fid", "fake", "real", "--kid", "--prdc"]) == 0
+    names = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
+    assert names[2:] == ["KID", "Precision", "Recall", "Density", "Coverage", "Protocol"]
+
+
+@pytest.mark.usefixtures("cheap")
+def test_archives_score_as_their_folder(capsys):
+    shutil.make_archive("fake", "zip", base_dir="fake")
+    np.save("fake.npy", FAKE)
+    np.savez_compressed("samples.npz", FAKE, np.arange(len(FAKE)))
+    results = []
+    for name in ("fake", "fake.zip", "fake.npy", "samples.npz"):
+        assert main(["stats", name, "out.npz"]) == 0
+        assert main(["fid", name, "real", "--kid"]) == main(["fid", "real", name]) == 0
+        results.append((capsys.readouterr().out, load_statistics("out.npz").sigma.tolist()))
+    assert results[1:] == results[:1] * 3
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -84,6 +114,11 @@ def test_a_folder_sorted_by_class_keeps_its_inception_score(tmp_path, capsys):
         ("stats real wide.npz/out.npz", "cannot write wide.npz/out.npz"),
         ("stats real out.npz --batch-size 0", "--batch-size must be at least 1"),
         ("stats real out.npz --extractor gan-metrics --weights w", "--weights does not apply"),
+        ("stats wide.npz out.npz", "wide.npz holds no samples"),
+        ("stats samples.npz samples.npz", "samples.npz holds images, which writing"),
+        ("fid fake wide.npz --kid", "wide.npz holds only statistics"),
+        ("fid fake real --prdc --prdc-k 9", "more than k=9 samples, but fake has 9"),
+        ("fid fake real --prdc --prdc-k 0", "--prdc-k must be at least 1"),
         ("fid fake absent.npz", "no statistics file or folder absent.npz"),
         ("fid fake real/0000.png", "cannot read statistics from real/0000.png"),
         ("fid fake other.npz", "other.npz has protocol 'other' but the extractor has 'colours'"),
@@ -94,6 +129,7 @@ def test_a_folder_sorted_by_class_keeps_its_inception_score(tmp_path, capsys):
 def test_mistakes_get_one_line_before_any_long_work(cheap, capsys, command, message):
     save_statistics("other.npz", Statistics(np.zeros(3), np.eye(3), protocol="other"))
     save_statistics("wide.npz", (np.zeros(4), np.eye(4)))
+    np.savez("samples.npz", FAKE)
     name, *arguments = command.split()
     assert main([name, "--quiet", "--batch-size", "3", *arguments]) == 1
     printed = capsys.readouterr()
@@ -105,7 +141,7 @@ def test_mistakes_get_one_line_before_any_long_work(cheap, capsys, command, mess
 def test_usage(capsys):
     assert main([]) == main(["fid", "real"]) == 2
     assert main(["stats", "--help"]) == 0
-    assert "FOLDER OUT.npz" in capsys.readouterr().out
+    assert "IMAGES OUT.npz" in capsys.readouterr().out
 
 
 @pytest.mark.slow

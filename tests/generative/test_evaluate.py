@@ -1,11 +1,22 @@
 import dataclasses
+import pickle
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
 
 import dualutils as du
-from dualutils.generative import Statistics, evaluate, inception_score, save_statistics, statistics
+from dualutils.generative import (
+    Evaluation,
+    Statistics,
+    evaluate,
+    inception_score,
+    kernel_distance,
+    prdc,
+    save_statistics,
+    statistics,
+)
 from generative.material import colours, frechet_by_sqrtm, moments_of, random_images, write_folder
 from support.runner import assert_close
 
@@ -71,6 +82,84 @@ def test_a_little_overshoot_is_clipped(eager):
         return eager.array(images)
 
     assert score(sample, ([255] * 3, np.zeros((3, 3))), value_range=(-1, 1)).fid == 0
+
+
+def test_a_weak_generator_s_overshoot_can_be_clipped(eager):
+    wild = 3 * np.random.RandomState(0).randn(25, 4, 4, 3)
+    expected = score(lambda i, _: eager.array(wild[i].clip(-1, 1)), value_range=(-1, 1))
+    with pytest.raises(ValueError, match="pass clip=True"):
+        score(lambda i, _: eager.array(wild[i]), value_range=(-1, 1))
+    assert score(lambda i, _: eager.array(wild[i]), value_range=(-1, 1), clip=True) == expected
+    clipped = statistics(eager.array(wild), extractor=colours, value_range=(-1, 1), clip=True)
+    assert_close(clipped.mu, colours(du.generative.to_uint8(wild))[0].mean(axis=0))
+
+
+@pytest.mark.parametrize("shape", [(2,), (5, 3), (4, 2, 2)], ids=["vectors", "points", "latents"])
+def test_samples_of_any_shape_reach_your_own_extractor_as_they_are(eager, tmp_path, shape):
+    real, generated = np.float32(9 * np.random.RandomState(0).randn(2, 40, *shape))
+
+    def first_two(batch):
+        assert isinstance(batch, type(eager.array(0)))
+        return batch.reshape(len(batch), -1)[:, :2]
+
+    np.save(tmp_path / "real.npy", real)
+    loader = [(eager.array(x), None) for x in np.split(real, [30, 33])]
+    references = [statistics(x, extractor=first_two) for x in (eager.array(real), loader)]
+    expected = frechet_by_sqrtm(*(np.float64(x).reshape(40, -1)[:, :2] for x in (real, generated)))
+    for reference in [*references, eager.array(real), tmp_path / "real.npy"]:
+        settings = {"extractor": first_two, "num_samples": 40}
+        result = score(lambda i, _: eager.array(generated[i]), reference, **settings)
+        assert result.fid == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_value_range_makes_pixels_of_any_shape():
+    rgba = random_images(6, 4, 2, 2)
+    result = statistics(rgba / 255, extractor=lambda x: x[:, :, 0, 0], value_range=(0, 1))
+    assert_close(result.mu, rgba[:, :, 0, 0].mean(axis=0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_kid_and_prdc_come_from_the_same_pass(eager, tmp_path, dtype):
+    seen = []
+
+    def extractor(images):
+        seen.append(len(images))
+        return (100 + colours(images)[0] / 7).astype(dtype)
+
+    generated = random_images(23, 4, 4, 3, seed=3)
+    features = [extractor(x) for x in (REAL, generated)]
+    folder, _ = write_folder(tmp_path, REAL), seen.clear()
+    run = partial(score, lambda i, _: eager.array(generated[i]), folder, extractor=extractor)
+    with du.use_backend(eager.backend):
+        result = run(kid=True, prdc=True, prdc_k=3)
+    assert sum(seen) == 40 + 25
+    tolerance = 1e-12 if dtype == "float64" else 1e-4
+    assert result.kid == pytest.approx(kernel_distance(*features), rel=tolerance)
+    assert result.prdc == prdc(*features, k=3)
+    assert (isinstance(result, Evaluation), result.fid) == (True, run().fid)
+    assert (run(kid=True).prdc, run(prdc=True).kid) == (None, None)
+    assert pickle.loads(pickle.dumps(result)) == result
+
+
+def test_a_plain_result_keeps_its_four_fields():
+    result = score(fake)
+    assert result == Evaluation(*dataclasses.astuple(result))
+    assert (len(dataclasses.asdict(result)), result.kid, result.prdc) == (4, None, None)
+
+
+@pytest.mark.parametrize(
+    ("reference", "settings", "message"),
+    [
+        (REAL_MOMENTS, {"kid": True}, "reference holds only statistics"),
+        (REAL[:5], {"prdc": True}, "more than k=5 samples, but reference has 5"),
+        (REAL, {"prdc": True, "num_samples": 4}, "but num_samples has 4"),
+        (REAL / 255, {"value_range": (0, 1)}, "stored images must be uint8"),
+        (REAL[:, 0, 0], {"extractor": None}, "reference must be a batch in NCHW or NHWC"),
+    ],
+)
+def test_an_unfit_reference_is_found_before_any_sampling(reference, settings, message):
+    with pytest.raises(ValueError, match=message):
+        score(lambda *_: pytest.fail("sampled"), reference, **settings)
 
 
 def test_nan_is_named_by_sample_but_padding_may_hold_it(eager):
@@ -152,7 +241,7 @@ def test_the_default_extractor_is_inception_and_never_random():
         (lambda i, _: FAKE[i] / 127.5 - 1, {"value_range": (0, 1)}, ValueError, "from -1 to"),
         (lambda i, _: np.int32(FAKE[i]), {}, TypeError, "uint8 or floating-point, got int32"),
         (lambda i, _: FAKE[:4], {}, ValueError, "one image per index, 5, got 4"),
-        (lambda i, _: FAKE[0], {}, ValueError, r"the result of sample .* \(4, 4, 3\)"),
+        (lambda i, _: FAKE[0], {}, ValueError, r"per index, 5, got 4: shape \(4, 4, 3\)"),
         (lambda i, _: None, {}, TypeError, "the result of sample .* got None"),
         (FAKE, {}, TypeError, r"sample must be a function of \(indices, seed\)"),
         (fake, {"num_samples": 1}, ValueError, "num_samples must be at least 2"),

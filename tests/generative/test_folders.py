@@ -17,7 +17,7 @@ GREY = RGB[..., :1].repeat(3, axis=-1)
 
 def saved(path, image, **options):
     image.save(path, **options)
-    return _folders.read_images([path])[0]
+    return _folders.read_image(path)
 
 
 def palette_image():
@@ -68,6 +68,46 @@ def test_exif_rotation(tmp_path, name):
     np.testing.assert_array_equal(upright, np.rot90(stored, -1))
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)])
+def test_an_uncompressed_grey_tiff_is_turned_upright(tmp_path, orientation, scale):
+    turns = [GREY, GREY[:, ::-1], GREY[::-1, ::-1], GREY[::-1]]
+    turns += [np.swapaxes(turns[i], 0, 1) for i in (0, 3, 2, 1)]
+    image = Image.fromarray(RGB[..., 0] * scale)
+    decoded = saved(tmp_path / "scan.tif", image, tiffinfo={0x0112: orientation})
+    np.testing.assert_array_equal(decoded, turns[orientation - 1])
+
+
+def write_tiff(path, data, bits, *, sample_format=1, photometric=1):
+    """A grey image of one row of two pixels, in depths that Pillow reads but does not write."""
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 8, 279: len(data)}
+    tags[339] = sample_format
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    head = b"II*\0" + struct.pack("<I", 16) + data.ljust(8, b"\0") + struct.pack("<H", len(tags))
+    path.write_bytes(head + entries + bytes(4))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("data", "bits", "photometric", "expected"),
+    [(b"\xff\xf8\x00", 12, 1, [255, 128]), (b"\xff\xff\x00\x10", 16, 0, [0, 239])],
+)
+def test_a_tiff_is_scaled_by_its_true_depth(tmp_path, data, bits, photometric, expected):
+    path = write_tiff(tmp_path / "scan.tif", data, bits, photometric=photometric)
+    assert _folders.read_image(path)[0, :, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("dtype", ["<u4", "<i4", "<i2", "i1", "<f4"])
+def test_a_tiff_of_unknown_range_is_refused_by_name(tmp_path, dtype):
+    pixels = np.array([0, 127], dtype)
+    kind = "uif".index(pixels.dtype.kind) + 1
+    path = write_tiff(
+        tmp_path / "scan.tif", pixels.tobytes(), 8 * pixels.itemsize, sample_format=kind
+    )
+    with pytest.raises(ValueError, match=r"scan\.tif: .* their range is unknown"):
+        _folders.read_image(path)
+
+
 @pytest.mark.parametrize("name", ["photo.jpg", "photo.png", "photo.webp"])
 def test_malformed_exif_does_not_spoil_a_sound_photo(tmp_path, name):
     turn_clockwise = struct.pack("<HHII", 0x0112, 3, 1, 6)
@@ -88,8 +128,22 @@ def test_listing_a_folder_as_people_have_them(tmp_path):
         (root / name).touch()
     (root / "b" / "loop").symlink_to(root)
     (root / "z").symlink_to(write_folder(tmp_path / "elsewhere", [RGB]))
-    found = [path.relative_to(root).as_posix() for path in _folders.list_images(root)]
+    found = [path.relative_to(root).as_posix() for path in _folders.Folder(root).files]
     assert found == [*wanted[:4], "z/0000.png", wanted[4]]
+
+
+def test_a_link_does_not_count_images_twice(tmp_path):
+    root = tmp_path / "run"
+    write_folder(root / "ep20", [RGB, RGB])
+    write_folder(root / ".hidden", [RGB])
+    outside = write_folder(tmp_path / "outside", [RGB])
+    links = {"best": "ep20", "latest": "ep20", "last.png": "ep20/0001.png", "shown": ".hidden"}
+    for name, target in (links | {"x": outside, "y": outside}).items():
+        (root / name).symlink_to(target)
+    (tmp_path / "alias").symlink_to(root)
+    for given in (root, tmp_path / "alias"):
+        found = [path.relative_to(given).as_posix() for path in _folders.Folder(given).files]
+        assert found == ["ep20/0000.png", "ep20/0001.png", "shown/0000.png", "x/0000.png"]
 
 
 @pytest.mark.parametrize("batch_size", [1, 4, 50])

@@ -4,15 +4,23 @@ import numpy as np
 import pytest
 
 import dualutils as du
-from dualutils.generative import Inception
-from dualutils.generative._networks import _inception, _inception_layers
+from dualutils.generative import Inception, evaluate
+from dualutils.generative._networks import _inception, _inception_layers, _vision
 from generative.material import float32_precision, generated_weights, random_images, write_folder
+from support.processes import run_python
 from support.reference import REFERENCE, reference_cases
 from support.runner import assert_close
+from support.versions import needs_explicit_meshes, needs_fp32_precision
 
 pytestmark = pytest.mark.slow
 
 TOLERANCE = {"rtol": 1e-3, "atol": 1e-4}
+
+
+@pytest.fixture
+def on_torch(monkeypatch):
+    """Run host images on torch, which need not compile for each new shape."""
+    monkeypatch.setattr(_vision, "_framework_for_host_data", lambda: "torch")
 
 
 def assert_as_recorded(outputs, expected):
@@ -41,6 +49,7 @@ def test_host_images_run_on_the_default_backend(inception, inputs, expected):
     assert_as_recorded(outputs, expected)
 
 
+@needs_explicit_meshes
 @reference_cases("generative", "Inception")
 def test_under_jit_on_an_explicit_mesh(inputs, expected):
     import jax
@@ -58,6 +67,7 @@ def test_under_jit_on_an_explicit_mesh(inputs, expected):
     )
 
 
+@needs_fp32_precision
 @reference_cases("generative", "Inception")
 def test_autocast_and_reduced_precision_are_switched_off(inception, inputs, expected):
     import torch
@@ -67,6 +77,68 @@ def test_autocast_and_reduced_precision_are_switched_off(inception, inputs, expe
     with float32_precision(convolutions, "bf16"), torch.autocast("cpu", torch.bfloat16):
         assert_as_recorded(inception(image), expected)
         assert convolutions.fp32_precision == "bf16"
+
+
+@needs_fp32_precision
+def test_precision_switches_that_were_never_set_still_follow_their_parents():
+    # In a new process, since a switch that has been set cannot be unset.
+    script = """
+import torch
+from dualutils_torch.vision import full_precision
+
+b = torch.backends
+switches = [b, b.cudnn, b.cudnn.conv, b.cuda.matmul, b.mkldnn.conv, b.mkldnn.matmul]
+
+def under_each_root():
+    seen = []
+    for root in ("ieee", "tf32", "none"):
+        b.fp32_precision = root
+        seen.append([switch.fp32_precision for switch in switches])
+    return seen
+
+for matmul in ("none", "tf32"):
+    b.cuda.matmul.fp32_precision = matmul
+    before = under_each_root()
+    for root in ("none", "tf32"):
+        b.fp32_precision = root
+        with full_precision(torch.device("cuda")), full_precision(torch.device("cpu")):
+            assert {switch.fp32_precision for switch in switches} == {"ieee"}
+        assert b.fp32_precision == root
+        assert under_each_root() == before
+b.fp32_precision = "ieee"
+print(b.cudnn.conv.fp32_precision == before[0][2])
+"""
+    assert run_python("-c", script) == "True\n"
+
+
+def test_host_images_run_on_the_framework_that_the_program_uses():
+    script = """
+import jax, numpy as np, torch
+import dualutils as du
+from dualutils.generative._networks._vision import onto_framework
+
+def report():
+    print(onto_framework(np.zeros((1, 4, 4, 3), np.uint8), None)[0].name)
+
+report()
+jax.numpy.zeros(1)
+report()
+with du.use_backend("torch"):
+    report()
+"""
+    assert run_python("-c", script).split() == ["torch", "jax", "torch"]
+
+
+@pytest.mark.filterwarnings("ignore:6 samples")
+@pytest.mark.usefixtures("on_torch")
+def test_every_score_from_an_archive_in_one_pass(inception, tmp_path):
+    real, fake = random_images(2, 6, 3, 8, 8)
+    np.save(tmp_path / "real.npy", real)
+    settings = {"num_samples": 6, "batch_size": 6, "kid": True, "prdc": True, "prdc_k": 2}
+    result = evaluate(lambda i, _: fake[i], tmp_path / "real.npy", extractor=inception, **settings)
+    features = [inception(images).features for images in (real, fake)]
+    assert result.kid == pytest.approx(du.generative.kernel_distance(*features), rel=1e-3)
+    assert result.prdc == du.generative.prdc(*features, k=2)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (7, 299), (299, 299), (640, 40), (300, 517)])
@@ -80,6 +152,7 @@ def test_resizing_agrees_with_torch(eager, size):
     eager.check(resized, expected.numpy(), rtol=0, atol=1e-4)
 
 
+@pytest.mark.usefixtures("on_torch")
 def test_grey_is_three_equal_channels_and_images_are_independent(inception):
     grey = random_images(5, 9, 12, 1)
     together = inception(grey).features
@@ -87,12 +160,13 @@ def test_grey_is_three_equal_channels_and_images_are_independent(inception):
     assert np.abs(together[0] - together[4]).max() > 1e-2
 
 
-def test_an_empty_batch(inception):
-    outputs = inception(random_images(0, 8, 8, 3))
-    assert [x.shape for x in outputs] == [(0, 2048), (0, 1008)]
+def test_an_empty_batch(eager, inception):
+    outputs = inception(eager.array(random_images(0, 8, 8, 3)))
+    assert [tuple(x.shape) for x in outputs] == [(0, 2048), (0, 1008)]
 
 
 @pytest.mark.filterwarnings("ignore:3 samples")
+@pytest.mark.usefixtures("on_torch")
 def test_a_folder_of_mixed_sizes_gives_each_image_its_own_features(inception, tmp_path):
     images = [random_images(*size, 3) for size in [(20, 30), (310, 320), (20, 30)]]
     images[2] //= 2

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import dualutils as du
 from dualutils.generative import Moments
-from generative.material import float32_precision
+from generative.material import rounded_matmuls
 from support import meshes
 from support.runner import assert_identical, snapshot
 
@@ -145,6 +145,6 @@ def test_tf32_does_not_reach_the_state():
     import torch
 
     features, moments = rows(512, dim=64), Moments(64)
-    with float32_precision(torch.backends.cuda.matmul, "tf32"):
+    with rounded_matmuls():
         state = moments.update(moments.init(), torch.tensor(features).cuda())
     assert_describes(state, features, atol=1e-4)

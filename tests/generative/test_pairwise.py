@@ -184,7 +184,7 @@ def test_narrow_features_are_widened(eager):
     assert kernel_distance(real, fake).mean == pytest.approx(torchmetrics_mmd(*exact), rel=1e-5)
 
 
-def test_features_sharded_on_an_explicit_mesh():
+def test_features_sharded_on_a_mesh():
     import jax
 
     from support import meshes

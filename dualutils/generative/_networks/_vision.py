@@ -16,12 +16,16 @@ from dualutils._core.backends import (
     load_backend,
     load_hooks,
 )
+from dualutils._core.processes import group_of
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
 
 
 class Vision(Protocol):
     """A framework's `vision` submodule. Images and activations are NHWC."""
+
+    def has_started(self) -> bool:
+        """Whether the program has started this framework's devices. Asking starts none."""
 
     def upload(self, values: NDArray[Any]) -> Array:
         """Put host data on the default accelerator, if there is one."""
@@ -103,7 +107,14 @@ def _framework_for_host_data() -> str:
     chosen = chosen_backend()
     if chosen in FRAMEWORKS:
         return chosen
-    found = imported_frameworks() or [name for name in installed_backends() if name in FRAMEWORKS]
+    # A JAX job often imports torch for its data loader, so an import alone says little.
+    imported = imported_frameworks()
+    found = (
+        [name for name in imported if group_of(name).is_running()]
+        or [name for name in imported if hooks(load_backend(name)).has_started()]
+        or imported
+        or [name for name in installed_backends() if name in FRAMEWORKS]
+    )
     if not found:
         raise ModuleNotFoundError(
             "the Inception network runs on torch or JAX, and neither is installed. "

@@ -13,7 +13,7 @@ from dualutils._core.images import Layout, channels_last
 from dualutils._core.types import Array
 from dualutils.generative._inception_score import read_probabilities
 from dualutils.generative._networks._extractors import Extractor
-from dualutils.generative._statistics import host_float64
+from dualutils.generative._statistics import host_floats
 
 AnyExtractor: TypeAlias = Callable[[Array], Any]
 
@@ -25,10 +25,10 @@ class Batch(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """An extractor's results on the host."""
+    """An extractor's results on the host, in float32 unless they need float64."""
 
-    features: NDArray[np.float64]
-    probabilities: NDArray[np.float64] | None
+    features: NDArray[Any]
+    probabilities: NDArray[Any] | None
 
 
 def deal(total: int, batch_size: int, collective: bool) -> Iterator[Batch]:
@@ -40,12 +40,31 @@ def deal(total: int, batch_size: int, collective: bool) -> Iterator[Batch]:
         yield Batch(number, positions % total, positions[positions < total])
 
 
-def extract(extractor: AnyExtractor, images: Array, layout: Layout) -> Outputs:
-    """The outputs for a batch of uint8 images."""
+def extract(
+    extractor: AnyExtractor, images: Array, layout: Layout | None, like: Array = None
+) -> Outputs:
+    """The outputs for a batch of uint8 images, or without a layout for samples of any kind."""
     if isinstance(extractor, Extractor):
+        assert layout is not None
         batch = channels_last(backend_of(images), images, layout)
-        return _read_outputs(extractor._extract([batch], None), len(images))
+        return _read_outputs(extractor._extract([batch], like), len(images))
     return _read_outputs(extractor(images), len(images))
+
+
+def extract_stored(
+    extractor: AnyExtractor,
+    batch: NDArray[Any],
+    stored: Layout | None,
+    wanted: Layout | None,
+    like: Array,
+) -> Outputs:
+    """The outputs for a host batch. A callable gets it in the `wanted` layout, as `like`."""
+    if isinstance(extractor, Extractor):
+        return extract(extractor, batch, stored, like)
+    if stored and wanted and stored != wanted:
+        axes = (0, 3, 1, 2) if wanted == "NCHW" else (0, 2, 3, 1)
+        batch = np.ascontiguousarray(batch.transpose(axes))
+    return extract(extractor, du.asarray(batch, backend=backend_for(like).name, like=like), None)
 
 
 def extract_decoded(
@@ -59,7 +78,7 @@ def extract_decoded(
     if isinstance(extractor, Extractor):
         parts = [_read_outputs(extractor._extract(batches, like), len(images))]
     else:
-        parts = [extract(extractor, _present(batch, layout, like), layout) for batch in batches]
+        parts = [extract_stored(extractor, batch, "NHWC", layout, like) for batch in batches]
     if len(widths := {part.features.shape[1] for part in parts}) > 1:
         raise ValueError(
             f"extractor gave {sorted(widths)} features for images of different sizes; "
@@ -71,19 +90,13 @@ def extract_decoded(
     return Outputs(features, np.concatenate(probabilities)[order] if probabilities else None)
 
 
-def _present(batch: NDArray[np.uint8], layout: Layout, like: Array) -> Array:
-    if layout == "NCHW":
-        batch = np.ascontiguousarray(batch.transpose(0, 3, 1, 2))
-    return du.asarray(batch, backend=backend_for(like).name, like=like)
-
-
 def _read_outputs(result: Any, count: int) -> Outputs:
     results = result if isinstance(result, (tuple, list)) else (result,)
     if len(results) not in (1, 2):
         raise TypeError(
             f"extractor must return features or (features, probabilities), got {len(results)} items"
         )
-    arrays = [host_float64("the extractor's result", x) for x in results if x is not None]
+    arrays = [host_floats("the extractor's result", x) for x in results if x is not None]
     if not arrays or any(x.ndim != 2 or len(x) != count for x in arrays):
         raise ValueError(
             f"extractor must return a row for each of {count} images, shape ({count}, features), "

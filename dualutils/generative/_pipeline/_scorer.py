@@ -1,7 +1,7 @@
-"""Bringing images from folders, arrays and iterables through an extractor."""
+"""Bringing samples from files, arrays and iterables through an extractor."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 import dualutils as du
 from dualutils._core import validation
-from dualutils._core.backends import is_array
+from dualutils._core.backends import framework_of, is_array
 from dualutils._core.dispatch import dispatch
 from dualutils._core.images import (
+    CHANNELS,
     LAYOUTS,
     Layout,
     ValueRange,
+    fitting_layouts,
     read_layout,
     read_value_range,
 )
@@ -22,17 +24,22 @@ from dualutils._core.processes import failing_together
 from dualutils._core.terminal import progress_bar
 from dualutils._core.types import Array
 from dualutils.generative import _statistics
+from dualutils.generative._networks import _vision
 from dualutils.generative._networks._extractors import Extractor
 from dualutils.generative._networks._inception import Inception
-from dualutils.generative._pipeline import _batches, _folders
+from dualutils.generative._pipeline import _batches
 from dualutils.generative._pipeline._batches import AnyExtractor, Outputs
+from dualutils.generative._pipeline._sources import Reference, Rows, Samples
 from dualutils.generative._pipeline._summary import Summariser, Summary
 from dualutils.generative._pixels import checked_uint8
 from dualutils.generative._statistics import Statistics
 
 
 class Scorer:
-    """An extractor, and the settings by which images reach it."""
+    """An extractor, and the settings by which samples reach it.
+
+    Samples that are not images have the layout None. Only a user's own extractor takes them.
+    """
 
     def __init__(
         self,
@@ -41,8 +48,10 @@ class Scorer:
         batch_size: int,
         progress: bool,
         value_range: ValueRange | None = None,
+        clip: bool = False,
         layout: Layout | None = None,
         collective: bool = False,
+        keep_features: bool = False,
     ) -> None:
         if extractor is not None and (isinstance(extractor, type) or not callable(extractor)):
             raise TypeError(
@@ -50,8 +59,10 @@ class Scorer:
             )
         if layout is not None:
             validation.choice("layout", layout, LAYOUTS)
-        self._extractor, self._layout = extractor, layout
+        self._extractor, self._layout, self._keep_features = extractor, layout, keep_features
+        self._built_in = extractor is None or isinstance(extractor, Extractor)
         self._value_range = None if value_range is None else read_value_range(value_range)
+        self._clip = validation.flag("clip", clip)
         self._batch_size = validation.integer("batch_size", batch_size)
         self._progress = validation.flag("progress", progress)
         self._collective = validation.flag("collective", collective)
@@ -70,9 +81,14 @@ class Scorer:
             validation.require_type("extractor.protocol", protocol, str)
         return protocol
 
-    def require_protocol(self, name: str, reference: Statistics | list[Path]) -> None:
-        theirs = reference.protocol if isinstance(reference, Statistics) else None
-        _statistics.require_same_protocol(name, theirs, "the extractor", self.protocol)
+    def require_comparable(self, side: Reference) -> None:
+        if isinstance(side.samples, Rows):
+            self._stored_layout(side.samples)
+        theirs = side.statistics and side.statistics.protocol
+        _statistics.require_same_protocol(side.name, theirs, "the extractor", self.protocol)
+
+    def summariser(self, total: int | None = None) -> Summariser:
+        return Summariser(self.protocol, total, keep_features=self._keep_features)
 
     def bar(self, description: str, total: int | None) -> Any:
         shown = self._progress and (not self._collective or du.distributed.is_main())
@@ -81,53 +97,91 @@ class Scorer:
     def samples_per_round(self, batch_size: int) -> int:
         return batch_size * (du.distributed.world_size() if self._collective else 1)
 
-    def read_images(self, name: str, images: Any, numbers: NDArray[Any]) -> tuple[Array, Layout]:
-        """A batch as uint8, with its layout."""
-        if images is None:
+    def read_batch(
+        self, name: str, batch: Any, numbers: NDArray[Any]
+    ) -> tuple[Array, Layout | None]:
+        """A batch as the extractor takes it, with its layout."""
+        if batch is None:
             raise TypeError(f"{name} must be a batch of images, got None")
         # Our own extractors take host data to an accelerator, so for them it stays on the host.
-        default = "numpy" if isinstance(self.extractor, Extractor) else du.get_backend()
-        with du.use_backend(default):
-            backend, (images,) = dispatch(**{name: images})
-        layout = read_layout(images, self._layout, name)
-        return checked_uint8(backend, name, images, self._value_range, numbers), layout
+        with du.use_backend("numpy" if self._built_in else du.get_backend()):
+            backend, (batch,) = dispatch(**{name: batch})
+        layout = self._find_layout(name, batch, self._layout)
+        if layout is None and self._value_range is None:
+            return batch, None
+        return checked_uint8(backend, name, batch, self._value_range, numbers, self._clip), layout
 
-    def extract(self, images: Array, layout: Layout, numbers: NDArray[Any]) -> Outputs:
-        return _batches.without_padding(_batches.extract(self.extractor, images, layout), numbers)
+    def extract(self, batch: Array, layout: Layout | None, numbers: NDArray[Any]) -> Outputs:
+        return _batches.without_padding(_batches.extract(self.extractor, batch, layout), numbers)
 
-    def summarise_folder(
+    def place(self, summary: Summary, like: Array) -> Array:
+        """Kept features, where the extractor ran. Not every device has float64, so that stays."""
+        features = summary.features
+        assert features is not None
+        if features.dtype == np.float64 or not (self._built_in or framework_of(like)):
+            return features
+        return _vision.onto_framework(features, like)[1]
+
+    def summarise_side(
         self,
-        files: Sequence[Path],
+        side: Reference,
+        like: Array = None,
+        layout: Layout | None = None,
+        *,
+        match: Mapping[str, Statistics] | None = None,
+    ) -> Summary:
+        """Stored statistics stand, even if samples are stored with them and must be read."""
+        if side.statistics is None:
+            assert side.samples is not None
+            return self.summarise(side.samples, like, layout, match=match)
+        if side.samples is None:
+            return Summary(side.statistics)
+        match = {**(match or {}), side.name: side.statistics}
+        summary = self.summarise(side.samples, like, layout, match=match)
+        return summary._replace(statistics=side.statistics)
+
+    def summarise(
+        self,
+        samples: Samples,
         like: Array = None,
         layout: Layout | None = None,
         *,
         match: Mapping[str, Statistics] | None = None,
     ) -> Summary:
         """Stops at the first batch unless it has the dimension of the statistics in `match`."""
-        layout = layout or self._layout or "NHWC"
-        summariser = Summariser(self.protocol, len(files))
+        layout, total = layout or self._layout, len(samples)
+        stored = self._stored_layout(samples) if isinstance(samples, Rows) else None
+
+        def extract(read: Any) -> Outputs:
+            if isinstance(read, list):
+                return _batches.extract_decoded(self.extractor, read, layout or "NHWC", like)
+            return _batches.extract_stored(self.extractor, read, stored, layout, like)
+
+        summariser = self.summariser(total)
         # Equal batches, so that JAX compiles once, and few enough rows of padding.
-        batch_size = -(-len(files) // -(-len(files) // self._batch_size))
-        with self.bar("Reading images", len(files)) as bar:
-            for batch in _batches.deal(len(files), batch_size, self._collective):
-                paths = [files[i] for i in batch.indices]
+        batch_size = -(-total // -(-total // self._batch_size))
+        batches = list(_batches.deal(total, batch_size, self._collective))
+        reader = samples.read(batch.indices for batch in batches)
+        with self.bar("Reading images", total) as bar, contextlib.closing(reader):
+            for batch in batches:
                 with failing_together("evaluate", self._collective):
-                    images = _folders.read_images(paths)
-                    outputs = _batches.extract_decoded(self.extractor, images, layout, like)
-                    outputs = _batches.without_padding(outputs, paths[: len(batch.counted)])
+                    names = [samples.name(i) for i in batch.counted]
+                    outputs = _batches.without_padding(extract(next(reader)), names)
                     for name, other in (match or {}).items():
                         require_dim(name, other, outputs)
                     summariser.add(outputs, batch.counted)
-                bar.update(min(self.samples_per_round(batch_size), len(files) - bar.n))
+                bar.update(min(self.samples_per_round(batch_size), total - bar.n))
         return summariser.finish(self._collective)
 
     def summarise_batches(self, source: Any) -> Summary:
-        summariser, seen = Summariser(self.protocol), 0
+        if is_array(source):
+            self._find_layout("images", source, self._layout)
+        summariser, seen = self.summariser(), 0
         with self.bar("Reading images", len(source) if is_array(source) else None) as bar:
             for batch in self._batches_of(source):
                 numbers = np.arange(seen, seen + len(batch))
                 if len(numbers):
-                    images, layout = self.read_images("images", batch, numbers)
+                    images, layout = self.read_batch("images", batch, numbers)
                     summariser.add(self.extract(images, layout, numbers), numbers)
                     seen += len(numbers)
                     bar.update(len(numbers))
@@ -135,19 +189,45 @@ class Scorer:
             raise ValueError(f"images must hold at least 2 images, got {seen}")
         return summariser.finish()
 
+    def _find_layout(self, name: str, batch: Any, layout: Layout | None) -> Layout | None:
+        if self._built_in or fitting_layouts(batch):
+            return read_layout(batch, layout, name)
+        if not batch.shape or 0 in batch.shape[1:]:
+            raise ValueError(f"{name} must be a batch of samples, got shape {tuple(batch.shape)}")
+        return None
+
+    def _stored_layout(self, rows: Rows) -> Layout | None:
+        # The `layout` setting describes other images, so here it only settles a doubt.
+        doubtful = len(fitting_layouts(rows)) > 1
+        layout = self._find_layout(rows.label, rows, self._layout if doubtful else None)
+        # A sampler's range need not be that of stored floats, so they are never rounded.
+        if rows.dtype != np.uint8 and (layout or self._value_range):
+            raise ValueError(
+                f"{rows.label} has dtype {rows.dtype}, but stored images must be uint8; "
+                "convert floats with dualutils.generative.to_uint8"
+            )
+        return layout
+
     def _batches_of(self, source: Any) -> Iterator[Array]:
         if is_array(source):
             for start in range(0, len(source), self._batch_size):
                 yield source[start : start + self._batch_size]
             return
-        for item in source:
+        for number, item in enumerate(source):
             batch = item[0] if isinstance(item, (tuple, list)) and item else item
-            if not is_array(batch) or batch.ndim != 4:
+            # A later batch of 1 or 3 samples could look like one image.
+            if not is_array(batch) or not batch.ndim or (not number and self._is_unbatched(batch)):
                 got = f"shape {tuple(batch.shape)}" if is_array(batch) else type(batch).__name__
                 raise ValueError(
                     f"images must yield batches with 4 axes, or (batch, labels) pairs, got {got}"
                 )
             yield batch
+
+    def _is_unbatched(self, item: Array) -> bool:
+        """Whether this is one image, as from a dataset that was passed in place of its loader."""
+        is_pixels = self._built_in or self._value_range or str(item.dtype).endswith("uint8")
+        has_channels = item.shape[0] in CHANNELS or item.shape[-1] in CHANNELS
+        return bool(is_pixels) and item.ndim == 3 and has_channels
 
 
 def require_dim(name: str, statistics: Statistics, outputs: Outputs) -> None:

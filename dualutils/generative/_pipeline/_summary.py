@@ -20,7 +20,8 @@ _ROWS_PER_UPDATE = 1024
 
 class Summary(NamedTuple):
     statistics: Statistics
-    score: InceptionScore | None
+    score: InceptionScore | None = None
+    features: NDArray[Any] | None = None  # In the samples' order, if they were kept.
 
 
 class Summariser:
@@ -29,13 +30,14 @@ class Summariser:
     Given the `total` number of samples, it also computes their Inception Score.
     """
 
-    def __init__(self, protocol: str | None, total: int | None = None) -> None:
+    def __init__(self, protocol: str | None, total: int | None, *, keep_features: bool) -> None:
         self._protocol = protocol
+        self._kept: list[tuple[NDArray[Any], NDArray[Any]]] | None = [] if keep_features else None
         self._splits = min(_SPLITS, total or 0)
         self._split_of = _inception_score.shuffled_splits(total, self._splits) if total else None
         self._sums: SplitSums | None = None
         self._state: MomentsState | None = None
-        self._waiting: list[NDArray[np.float64]] = []
+        self._waiting: list[NDArray[Any]] = []
         self._dim: int | None = None
 
     def add(self, outputs: Outputs, indices: NDArray[Any]) -> None:
@@ -44,6 +46,8 @@ class Summariser:
         self._dim = self._dim or features.shape[1]
         require_same_dim("one batch", features.shape[1], "an earlier one", self._dim)
         self._waiting.append(features)
+        if self._kept is not None:
+            self._kept.append((features, indices))
         if sum(map(len, self._waiting)) >= _ROWS_PER_UPDATE:
             self._flush()
         if probabilities is not None and self._split_of is not None:
@@ -61,7 +65,18 @@ class Summariser:
                 state = du.distributed.sync(moments, state)
                 sums = sums and du.distributed.sync(_inception_score, sums)
         score = None if sums is None else _inception_score.score(sums)
-        return Summary(moments.compute(state, protocol=self._protocol), score)
+        statistics = moments.compute(state, protocol=self._protocol)
+        return Summary(statistics, score, self._take_features(collective))
+
+    def _take_features(self, collective: bool) -> NDArray[Any] | None:
+        if self._kept is None:
+            return None
+        features, indices = map(np.concatenate, zip(*self._kept, strict=True))
+        self._kept = None
+        joined: NDArray[Any] = (
+            du.distributed.gather(features, indices=indices) if collective else features
+        )
+        return joined
 
     def _flush(self) -> tuple[Moments, MomentsState]:
         assert self._dim is not None
@@ -70,6 +85,6 @@ class Summariser:
         if self._waiting:
             # Another default backend would cut the features to float32.
             with use_backend("numpy"):
-                state = moments.update(state, np.concatenate(self._waiting))
+                state = moments.update(state, np.concatenate(self._waiting, dtype=np.float64))
         self._state, self._waiting = state, []
         return moments, state

@@ -41,6 +41,12 @@ def cases(data: Inputs) -> Iterator[Case]:
     yield Step("generative.to_uint8", generative.to_uint8, (images,))
     yield Case("generative.image_grid", generative.image_grid, (images,))
     yield Case("generative.Moments", moments, (100 + real,))
+    streaming = generative.Moments(real.shape[1])
+
+    def update(state: Any, features: Array, mask: Array) -> Tree:
+        return streaming.update(streaming.update(state, features, mask=mask), features)
+
+    yield Step("generative.Moments.update", update, (real, data.mask(64)), init=streaming.init)
     yield Case("generative.frechet_distance", frechet_distance, (real, fake))
     yield Case("generative.inception_score", generative.inception_score, (probabilities, 4))
     kernel_distance = partial(generative.kernel_distance, subsets=3, subset_size=32)
