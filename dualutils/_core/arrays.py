@@ -38,7 +38,7 @@ def asarray(
     >>> asarray([1.0, 2.0], backend="torch")
     tensor([1., 2.])
     """
-    holds_arrays = bool(decide([("x", x)])[1])
+    holds_arrays = len(decide([("x", x)])[1]) > 0
     if holds_arrays:
         source, (x,) = dispatch(x=x)
     target = source if holds_arrays and like is backend is None else backend_for(like, backend)
