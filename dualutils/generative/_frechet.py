@@ -10,11 +10,21 @@ from dualutils.generative._statistics import StatisticsLike
 def frechet_distance(a: StatisticsLike, b: StatisticsLike) -> float:
     """`|mu1 - mu2|² + tr(S1 + S2 - 2 √(S1 S2))`: the FID, given Inception features.
 
-    Each argument is `Statistics` or a `(mu, sigma)` pair. The result is computed in float64 on
-    the host, and is real and not negative, also for singular covariances.
+    It is computed in float64 on the host.
 
-    >>> frechet_distance(([0.0], [[1.0]]), ([3.0], [[9.0]]))
-    13.0
+    Args:
+        a: `Statistics`, or a pair of a `(dim,)` mean and a `(dim, dim)` covariance.
+        b: The same for the other set.
+
+    Returns:
+        The distance, which is real and not negative, also for singular covariances.
+
+    Raises:
+        ValueError: If the two differ in `dim` or in protocol, or one is not a finite covariance.
+
+    Examples:
+        >>> frechet_distance(([0.0], [[1.0]]), ([3.0], [[9.0]]))
+        13.0
     """
     a, b = _statistics.read_statistics("a", a), _statistics.read_statistics("b", b)
     _statistics.require_same_protocol("a", a.protocol, "b", b.protocol)

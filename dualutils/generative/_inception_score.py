@@ -15,7 +15,12 @@ _SORTED_RATIO = 1.5
 
 
 class InceptionScore(NamedTuple):
-    """The mean of the splits' scores, and their standard deviation over n."""
+    """The result of `inception_score`.
+
+    Attributes:
+        mean: The mean of the splits' scores, from 1 to the number of classes.
+        std: Their standard deviation, over n.
+    """
 
     mean: float
     std: float
@@ -30,12 +35,23 @@ class SplitSums(NamedTuple):
 
 
 def inception_score(probabilities: Array, splits: int = 10) -> InceptionScore:
-    """`exp(mean KL(p || the split's mean p))` over `splits` runs of consecutive `(N, C)` rows.
+    """`exp(mean KL(p || the split's mean p))`, for each of some runs of consecutive rows.
 
     Rows that are ordered by class score too low, so they get a warning.
 
-    >>> inception_score([[1.0, 0.0], [0.0, 1.0]], splits=1)
-    InceptionScore(mean=2.0, std=0.0)
+    Args:
+        probabilities: `(N, classes)` rows that sum to 1. Not logits.
+        splits: How many runs to divide the rows into, at most N.
+
+    Returns:
+        The mean of the splits' scores and their standard deviation.
+
+    Raises:
+        ValueError: If the rows are not probabilities, or are fewer than `splits`.
+
+    Examples:
+        >>> inception_score([[1.0, 0.0], [0.0, 1.0]], splits=1)
+        InceptionScore(mean=2.0, std=0.0)
     """
     splits = validation.integer("splits", splits)
     rows = read_probabilities("probabilities", probabilities)

@@ -15,13 +15,19 @@ from dualutils.generative._statistics import Statistics, host_float64
 
 
 class MomentsState(NamedTuple):
-    """The state of `Moments`: a count, a mean and the centred sums of products."""
+    """The state of `Moments`. Get one from `Moments.init`, and read it with `Moments.compute`.
+
+    Attributes:
+        tally: `(2,)` int32, the exact count in two digits.
+        origin: `(dim,)`, a point among the features. The mean is `origin + offset`.
+        offset: `(dim,)`. Kept apart, it holds digits that the sum would lose.
+        scatter: `(dim, dim)`, the sum of the outer products of the deviations from the mean.
+    """
 
     tally: Array
-    # The mean is origin + offset. Apart, the small offset keeps digits that their sum would lose.
     origin: Array
     offset: Array
-    scatter: Array  # The sum of the outer products of the deviations from the mean.
+    scatter: Array
 
 
 @dataclass(frozen=True)
@@ -31,11 +37,15 @@ class Moments:
     Only deviations from the mean are squared, so float32 stays accurate when the mean is far
     larger than the spread. Float64 features make the state float64.
 
-    >>> moments = Moments(1)
-    >>> state = moments.update(moments.init(), [[1000.0], [1002.0], [1004.0]])
-    >>> result = moments.compute(state)
-    >>> result.mu, result.sigma
-    (array([1002.]), array([[4.]]))
+    Attributes:
+        dim: The number of features.
+
+    Examples:
+        >>> moments = Moments(1)
+        >>> state = moments.update(moments.init(), [[1000.0], [1002.0], [1004.0]])
+        >>> result = moments.compute(state)
+        >>> result.mu, result.sigma
+        (array([1002.]), array([[4.]]))
     """
 
     dim: int
@@ -44,7 +54,15 @@ class Moments:
         validation.set_fields(self, dim=validation.integer("dim", self.dim))
 
     def init(self, like: Array = None) -> MomentsState:
-        """An empty state: NumPy until the first update moves it, or on `like`'s device."""
+        """A state that has seen nothing.
+
+        Args:
+            like: An array on whose backend and device to make it. Without one the state is NumPy,
+                until the first update moves it.
+
+        Returns:
+            The empty state.
+        """
         origin, offset = np.zeros(self.dim, np.float32), np.zeros(self.dim, np.float32)
         scatter = np.zeros((self.dim, self.dim), np.float32)
         return states.place(MomentsState(tallies.zeros(), origin, offset, scatter), like)
@@ -52,7 +70,17 @@ class Moments:
     def update(
         self, state: MomentsState, features: Array, *, mask: Array = None, across: Across = None
     ) -> MomentsState:
-        """Add a batch; with `across`, every replica's batch."""
+        """Add a batch. It compiles, and does not wait for the device.
+
+        Args:
+            state: From `init` or an earlier update. It is not changed.
+            features: `(N, dim)` real numbers. No gradient flows to them.
+            mask: `(N,)` booleans, true for the rows that count.
+            across: A JAX axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
+        """
         state = self._checked("state", state)
         backend, (features, mask, state) = dispatch(features=features, mask=mask, state=state)
         validation.require_real(backend, "features", features)
@@ -65,14 +93,29 @@ class Moments:
         return _add_features(backend, state, features, mask, replicas=replicas)
 
     def merge(self, a: MomentsState, b: MomentsState) -> MomentsState:
-        """The state that has seen the batches of both."""
+        """Join two states.
+
+        Args:
+            a: A state of this `dim`.
+            b: Another, which has seen other batches.
+
+        Returns:
+            The state that has seen the batches of both, in the wider of their dtypes.
+        """
         backend, (a, b) = dispatch(a=self._checked("a", a), b=self._checked("b", b))
         return _merge(backend, a, b)
 
     def compute(self, state: MomentsState, *, protocol: str | None = None) -> Statistics:
-        """The statistics so far, labelled with an extractor's `protocol`. Waits for the device.
+        """The statistics so far. Waits for the device.
 
-        Warns unless there are more samples than features. With fewer than 2, `sigma` is NaN.
+        Warns unless there are more samples than features.
+
+        Args:
+            state: The state to read.
+            protocol: The extractor's label, to be checked when the statistics are compared.
+
+        Returns:
+            The mean, the covariance and the count. With fewer than 2 samples, `sigma` is NaN.
         """
         count = tallies.read(self._checked("state", state).tally)
         if count <= self.dim:

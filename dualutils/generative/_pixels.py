@@ -28,10 +28,18 @@ _TOLERATED_SHARE = 0.01
 def to_uint8(images: ArrayT | HostData, *, value_range: ValueRange = (-1, 1)) -> ArrayT:
     """Round float pixels to uint8, as saving them would: `trunc(clip(127.5 x + 128, 0, 255))`.
 
-    The arithmetic is float32 whatever the dtype. NaN becomes 0, and uint8 passes through.
+    The arithmetic is float32 whatever the dtype. NaN becomes 0.
 
-    >>> to_uint8([-1.0, 0.0, 1.0, 7.0]).tolist()
-    [0, 128, 255, 255]
+    Args:
+        images: Floats of any shape. uint8 passes through.
+        value_range: The `(low, high)` that map to 0 and 255. Values outside are clipped.
+
+    Returns:
+        uint8 pixels of the same shape, on the same backend and device.
+
+    Examples:
+        >>> to_uint8([-1.0, 0.0, 1.0, 7.0]).tolist()
+        [0, 128, 255, 255]
     """
     value_range = read_value_range(value_range)
     backend, (images,) = dispatch(images=images)
@@ -52,13 +60,20 @@ def _quantize(backend: Backend, images: Array, *, value_range: ValueRange) -> Ar
 def image_grid(
     images: ArrayT | HostData, columns: int | None = None, *, layout: Layout | None = None
 ) -> ArrayT:
-    """Tile a batch, row by row, into one image of the same dtype and axis order.
+    """Tile a batch, row by row, into one image. Cells left over are zero.
 
-    By default the grid is as square as it can be. Cells left over are zero.
+    Args:
+        images: `(N, C, H, W)` or `(N, H, W, C)`, with 1 or 3 channels.
+        columns: The images in each row. By default the grid is as square as it can be.
+        layout: "NCHW" or "NHWC", needed only where both fit the shape.
 
-    >>> import numpy as np
-    >>> image_grid(np.ones((5, 3, 8, 8))).shape
-    (3, 16, 24)
+    Returns:
+        `(C, rows * H, columns * W)`, or with C last if it came last, in the same dtype.
+
+    Examples:
+        >>> import numpy as np
+        >>> image_grid(np.ones((5, 3, 8, 8))).shape
+        (3, 16, 24)
     """
     backend, (images,) = dispatch(images=images)
     validation.require_real(backend, "images", images)
@@ -94,7 +109,15 @@ def save_image_grid(
     value_range: ValueRange = (-1, 1),
     layout: Layout | None = None,
 ) -> None:
-    """Write `image_grid(to_uint8(images))` atomically, in the format that the suffix names."""
+    """Write `image_grid(to_uint8(images))` to an image file.
+
+    Args:
+        images: `(N, C, H, W)` or `(N, H, W, C)`, with 1 or 3 channels: uint8 or floats.
+        path: The file, which is replaced atomically. Its suffix chooses the format.
+        columns: The images in each row. By default the grid is as square as it can be.
+        value_range: The `(low, high)` of float pixels. Values outside are clipped.
+        layout: "NCHW" or "NHWC", needed only where both fit the shape.
+    """
     from PIL import Image
 
     path = as_path("path", path)

@@ -18,13 +18,17 @@ _KEYS = ("mu", "sigma", "count", "protocol")
 
 @dataclass(frozen=True, eq=False)
 class Statistics:
-    """The mean `mu` and covariance `sigma` (over n - 1) of some features, as NumPy float64.
+    """The mean and covariance of some features. Any backend's arrays become NumPy float64.
 
-    `count` is the number of samples. `protocol` names the extractor, its weights and its
-    resizing. Either is None if unknown, as in files that other tools wrote.
+    Attributes:
+        mu: The `(dim,)` mean.
+        sigma: The `(dim, dim)` covariance, over n - 1.
+        count: The number of samples, or None if unknown, as in files that other tools wrote.
+        protocol: Names the extractor, its weights and its resizing; or None if unknown.
 
-    >>> Statistics([0.0, 1.0], np.eye(2), count=100)
-    Statistics(dim=2, count=100, protocol=None)
+    Examples:
+        >>> Statistics([0.0, 1.0], np.eye(2), count=100)
+        Statistics(dim=2, count=100, protocol=None)
     """
 
     mu: NDArray[np.float64]
@@ -111,7 +115,15 @@ def require_same_dim(name: str, dim: int, other_name: str, other: int) -> None:
 
 
 def save_statistics(path: StrPath, statistics: StatisticsLike) -> None:
-    """Write an `.npz` file that pytorch-fid and pytorch-gan-metrics read too. Atomic."""
+    """Write an `.npz` file that pytorch-fid and pytorch-gan-metrics read too.
+
+    Args:
+        path: The file, which is replaced atomically. Missing folders are made.
+        statistics: `Statistics`, or a pair of a `(dim,)` mean and a `(dim, dim)` covariance.
+
+    Raises:
+        ValueError: If the statistics are not finite, or `sigma` is not a covariance.
+    """
     statistics = read_statistics("statistics", statistics)
     arrays: dict[str, Any] = {k: v for k, v in vars(statistics).items() if v is not None}
     with atomic_write(as_path("path", path)) as file:
@@ -119,7 +131,18 @@ def save_statistics(path: StrPath, statistics: StatisticsLike) -> None:
 
 
 def load_statistics(path: StrPath) -> Statistics:
-    """Read an `.npz` file with `mu` and `sigma`. Other keys are ignored; nothing is unpickled."""
+    """Read saved statistics, ours or another tool's. Nothing is unpickled.
+
+    Args:
+        path: An `.npz` file with `mu` and `sigma`, and perhaps `count` and `protocol`. Other keys
+            are ignored.
+
+    Returns:
+        The statistics.
+
+    Raises:
+        ValueError: If the file is damaged, lacks a key, or expands past the limit for archives.
+    """
     location = as_path("path", path)
     with location.open("rb") as file:
         try:

@@ -18,7 +18,12 @@ from dualutils.generative._networks import _vision
 
 
 class InceptionOutput(NamedTuple):
-    """`(N, 2048)` pooled features, and `(N, 1008)` class probabilities."""
+    """What the Inception network gives for N images, in float32.
+
+    Attributes:
+        features: `(N, 2048)` pooled activations, for FID, KID and PRDC.
+        probabilities: `(N, 1008)` class probabilities, for the Inception Score.
+    """
 
     features: Array
     probabilities: Array
@@ -75,10 +80,17 @@ def _fingerprint(weights: Iterable[NDArray[Any]]) -> str:
 
 
 class DINOv2(Extractor):
-    """The class token of a DINOv2 model, by its name on huggingface.co or its folder.
+    """The class token of a DINOv2 model, as an extractor. Needs the `dinov2` extra.
 
-    Images are resized to 224 x 224 (bicubic, antialiased). The model runs on torch, on `device`:
-    by default a tensor's own, and for other arrays torch's accelerator. Needs the `dinov2` extra.
+    Images are resized to 224 x 224 (bicubic, antialiased). The model runs on torch.
+
+    Args:
+        model: Its name on huggingface.co, or its folder.
+        device: The torch device to run on. By default a tensor's own, and for other arrays
+            torch's accelerator.
+
+    Attributes:
+        protocol: Names the network, its weights and its resizing.
     """
 
     def __init__(self, model: StrPath = "facebook/dinov2-small", *, device: Any = None) -> None:
@@ -90,7 +102,15 @@ class DINOv2(Extractor):
         self.protocol = f"dinov2/weights={weights}/resize=bicubic-antialias-224"
 
     def __call__(self, images: Array, *, layout: Layout | None = None) -> Array:
-        """`(N, width)` float32 features of uint8 images, on the images' backend."""
+        """Run the model, without gradients.
+
+        Args:
+            images: uint8, `(N, C, H, W)` or `(N, H, W, C)`, of any size and with 1 or 3 channels.
+            layout: "NCHW" or "NHWC", needed only where both fit the shape.
+
+        Returns:
+            `(N, width)` float32 features, on the images' backend.
+        """
         return self._call(images, layout)[0]
 
     def _extract(self, batches: Sequence[Array], like: Array) -> tuple[Array, ...]:
@@ -100,8 +120,14 @@ class DINOv2(Extractor):
 class GanMetricsInception(Extractor):
     """pytorch-gan-metrics' own Inception network, which fetches its own weights.
 
-    Its protocol is that of `Inception` with the same weights. `device` is as for `DINOv2`.
     Needs the `gan-metrics` extra.
+
+    Args:
+        device: The torch device to run on. By default a tensor's own, and for other arrays
+            torch's accelerator.
+
+    Attributes:
+        protocol: That of `Inception` with the same weights.
     """
 
     def __init__(self, *, device: Any = None) -> None:
@@ -112,7 +138,15 @@ class GanMetricsInception(Extractor):
         self.protocol = inception_protocol(self._model.weights())
 
     def __call__(self, images: Array, *, layout: Layout | None = None) -> InceptionOutput:
-        """The features and probabilities of uint8 images, on the images' backend."""
+        """Run the network, without gradients.
+
+        Args:
+            images: uint8, `(N, C, H, W)` or `(N, H, W, C)`, of any size and with 1 or 3 channels.
+            layout: "NCHW" or "NHWC", needed only where both fit the shape.
+
+        Returns:
+            The features and probabilities, on the images' backend.
+        """
         return InceptionOutput(*self._call(images, layout))
 
     def _extract(self, batches: Sequence[Array], like: Array) -> tuple[Array, ...]:

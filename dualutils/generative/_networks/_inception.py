@@ -28,11 +28,20 @@ class _Parameters(NamedTuple):
 
 
 class Inception(Extractor):
-    """The Inception-v3 that FID and the Inception Score are defined by.
+    """The Inception-v3 that FID and the Inception Score are defined by, on torch or JAX.
 
-    `weights` is a `.pth` or `.safetensors` file, or a mapping from names to arrays. By default
-    it is what `DUALUTILS_INCEPTION_WEIGHTS` names, or else the standard `pt_inception-2015-12-05`
-    file, which is downloaded once, checked against its hash and cached.
+    Args:
+        weights: A `.pth` or `.safetensors` file, or a mapping from names to arrays. By default
+            what `DUALUTILS_INCEPTION_WEIGHTS` names, or else the standard
+            `pt_inception-2015-12-05` file, which is downloaded once, checked against its hash and
+            cached.
+
+    Attributes:
+        protocol: Names the network, its weights and its resizing.
+
+    Raises:
+        OSError: If the weights cannot be found or downloaded.
+        ValueError: If they are not this network's.
     """
 
     def __init__(self, weights: StrPath | Mapping[str, Array] | None = None) -> None:
@@ -42,10 +51,17 @@ class Inception(Extractor):
         self._placed: dict[Hashable, _Parameters] = {}
 
     def __call__(self, images: Array, *, layout: Layout | None = None) -> InceptionOutput:
-        """The features and probabilities of uint8 images, on the images' backend and device.
+        """Run the network in full float32, without gradients.
 
-        NumPy images are run on the default backend if that is torch or JAX, or else on the one
-        that is imported or installed, and on its accelerator.
+        NumPy images run on the default backend if that is torch or JAX, or else on the framework
+        that the program uses, and on its accelerator.
+
+        Args:
+            images: uint8, `(N, C, H, W)` or `(N, H, W, C)`, of any size and with 1 or 3 channels.
+            layout: "NCHW" or "NHWC", needed only where both fit the shape.
+
+        Returns:
+            The features and probabilities, on the images' backend and device.
         """
         return InceptionOutput(*self._call(images, layout))
 
