@@ -129,10 +129,15 @@ def size() -> int:
     return int(jax.process_count())
 
 
+def process_mesh(axis: str) -> Mesh:
+    """A mesh of one device for each process."""
+    return Mesh(np.array([jax.local_devices(process)[0] for process in range(size())]), (axis,))
+
+
 @functools.cache
 def _wire() -> tuple[Mesh, Callable[..., jax.Array], Callable[..., jax.Array]]:
-    """A mesh of one device for each process, and the two programs that run on it."""
-    mesh = Mesh(np.array([jax.local_devices(process)[0] for process in range(size())]), ("rank",))
+    """The processes' mesh, and the two programs that run on it."""
+    mesh = process_mesh("rank")
     everywhere = NamedSharding(mesh, PartitionSpec())
     gather = jax.jit(lambda rows: rows, out_shardings=everywhere)
     add = jax.jit(lambda rows: rows.sum(0, dtype=rows.dtype), out_shardings=everywhere)

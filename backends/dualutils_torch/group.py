@@ -77,7 +77,7 @@ def _open_store(rank: int, size: int, host: str, port: int, timeout: timedelta) 
         if serves:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, port), family=family).detach()
-    return dist.TCPStore(host, port, size, serves, timeout, master_listen_fd=listener)
+    return versions.tcp_store(host, port, size, serves, timeout, listener)
 
 
 def stop() -> None:

@@ -40,16 +40,27 @@ def peak_memory() -> int | None:
 
 def devices() -> dict[str, Tensor]:
     found = {"cpu": torch.device("cpu")}
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is not None:
-        model_of = getattr(torch.get_device_module(accelerator), "get_device_name", None)
-        for index in range(torch.accelerator.device_count()):
-            name = model_of(index) if model_of else accelerator.type
-            found.setdefault(name, torch.device(accelerator.type, index))
+    if (own := own_device()).type != "cpu":
+        # This process's own comes first, so that the ranks of a job each check theirs.
+        for index in [own.index, *range(torch.accelerator.device_count())]:
+            device = torch.device(own.type, index)
+            found.setdefault(model_of(device), device)
     return {name: torch.zeros((), dtype=torch.float32, device=d) for name, d in found.items()}
 
 
-def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def own_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def model_of(device: torch.device) -> str:
+    name_of = getattr(torch.get_device_module(device), "get_device_name", None)
+    return str(name_of(device.index)) if name_of else device.type
+
+
+def jit(function: Callable[..., Any], compiler: str = "aot_eager") -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
         return function(*arguments)
 
@@ -61,7 +72,7 @@ def jit(function: Callable[..., Any]) -> Callable[..., Any]:
     )
     fresh.__kwdefaults__ = f.__kwdefaults__
     # aot_eager traces both passes as inductor does, and needs no C++ compiler.
-    return torch.compile(fresh, fullgraph=True, dynamic=False, backend="aot_eager")
+    return torch.compile(fresh, fullgraph=True, dynamic=False, backend=compiler)
 
 
 def gradients(objective: Callable[..., Tensor], arrays: Sequence[Tensor]) -> list[Tensor]:

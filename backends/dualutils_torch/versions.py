@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,6 +22,17 @@ def all_gather_single(joined: Tensor, part: Tensor, group: Any = None) -> None:
         dist.all_gather_single(joined, part, group=group)
     else:
         dist.all_gather_into_tensor(joined, part, group=group)
+
+
+def tcp_store(
+    host: str, port: int, size: int, serves: bool, timeout: timedelta, listener: int | None
+) -> Any:
+    """A `TCPStore`, whose server listens on the socket `listener` if that is given."""
+    # The libuv server of older releases refuses a socket that is already open.
+    libuv = listener is None or torch.__version__ >= "2.13"
+    return dist.TCPStore(
+        host, port, size, serves, timeout, master_listen_fd=listener, use_libuv=libuv
+    )
 
 
 def matmul_may_round(device_type: str) -> bool:

@@ -39,6 +39,53 @@ class Probes(Protocol):
         """The gradient of the scalar `objective(*arrays)` for each array; zero if it is unused."""
 
 
+class SelfCheck(Protocol):
+    """Each framework's `selfcheck` submodule. `like` is an array on the device under test."""
+
+    @property
+    def ADAPTERS(self) -> str:
+        """The subpackage of dualutils that holds this framework's modules."""
+
+    def is_accelerator(self, like: Array) -> bool: ...
+
+    def own_device(self) -> tuple[str, Array]:
+        """The name of the device that this process of a job trains on, and an array there."""
+
+    def compile_for(self, function: Callable[..., Any], like: Array) -> Callable[..., Any]:
+        """`Probes.jit`, but on an accelerator with the kernels that users get."""
+
+    def compile_with_modules(self, function: Callable[..., Any], like: Array) -> Callable[..., Any]:
+        """Likewise, for a function of arrays and of modules that it changes."""
+
+    def new_model(self, weight: Array) -> Any:
+        """A module with one parameter, which `module.weight[...]` reads and writes."""
+
+    def move_module(self, module: Any, like: Array) -> Any: ...
+
+    def over_processes(
+        self, function: Callable[..., Any], axis: str, shared: Any, batch: Any
+    ) -> Any:
+        """`function(shared, batch)`, where `across=axis` means the job's processes.
+
+        Each passes its own `batch`. `shared` and the result are the same on all.
+        """
+
+    def can_capture(self, like: Array) -> bool: ...
+
+    def capture(
+        self, step: Callable[[], Any], warm_up: Callable[[], Any], like: Array
+    ) -> Callable[[], Any]:
+        """Run `warm_up` twice, then record `step` in a CUDA graph, which runs none of its kernels.
+
+        Each call of the result replays the graph, and returns what `step` returned.
+        """
+
+
+def self_check_for(framework: str) -> SelfCheck:
+    hooks: SelfCheck = load_hooks(framework, "selfcheck")
+    return hooks
+
+
 def probes_for(backend: str) -> Probes:
     probes: Probes = load_hooks(backend, "probes")
     return probes

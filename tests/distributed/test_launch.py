@@ -95,8 +95,8 @@ def test_an_ambiguous_or_late_init_is_explained(launch_with):
         du.distributed.init("jax")
 
 
-@pytest.mark.parametrize(("visible", "gpu"), [(4, 3), (2, 1), (1, 0)])
-def test_with_cuda_init_asks_for_nccl_and_the_local_gpu(monkeypatch, visible, gpu):
+@pytest.mark.parametrize(("visible", "local", "gpu"), [(4, 3, 3), (2, 2, 0), (2, 3, 1), (1, 3, 0)])
+def test_with_cuda_init_asks_for_nccl_and_the_local_gpu(monkeypatch, visible, local, gpu):
     asked = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
@@ -105,10 +105,10 @@ def test_with_cuda_init_asks_for_nccl_and_the_local_gpu(monkeypatch, visible, gp
     monkeypatch.setattr(
         torch.distributed, "init_process_group", lambda name, **_: asked.append(name)
     )
-    dualutils_torch.group.start(7, 8, 3, "env://", 5)
+    dualutils_torch.group.start(7, 8, local, "env://", 5)
     assert asked == [torch.device("cuda", gpu), "cpu:gloo,cuda:nccl"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(visible))))
-    assert dualutils_jax.group._local_gpus(3, 8) == [gpu]
+    assert dualutils_jax.group._local_gpus(local, 8) == [gpu]
     assert dualutils_jax.group._local_gpus(0, 1) is None
 
 

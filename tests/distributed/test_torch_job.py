@@ -126,6 +126,38 @@ def misuse(device):
     return CurriculumLoss(CURRICULUM).eval()(logits, labels), torch.tensor(4.0).log()
 
 
+def uneven_shapes(device):
+    messages = []
+    for scale in (1, 2000):  # The check rides with a small message, and precedes a large one.
+        x = torch.zeros([(2, 3 * scale), (3, 2 * scale)][dist.rank()])
+        for call in (dist.all_gather, dist.all_reduce):
+            with pytest.raises(ValueError, match=rf"\(2, {3 * scale}\) on rank 0 but") as raised:
+                call(x, across="data")
+            messages.append(str(raised.value))
+    with pytest.raises(ValueError, match=r"float32 \(2,\) on rank 0 but int32 \(2,\) on rank 1"):
+        dist.all_gather(torch.zeros(2, dtype=[torch.float, torch.int][dist.rank()]), across="data")
+    assert dist.broadcast(messages) == messages
+    return dist.all_reduce(torch.ones(()), across="data"), torch.tensor(2.0)
+
+
+def every_dtype_in_one_gather(device):
+    def gather(tree):
+        return dist.all_gather(tree, across="data")
+
+    results, expected = [], []
+    for rows in (0, 3, 3000):
+        values = torch.arange(2 * rows, device=device) % 5
+        dtypes = (torch.bool, torch.bfloat16, torch.float64, torch.int8, torch.int64)
+        whole = [values.to(dtype) for dtype in dtypes]
+        own = [x[dist.rank() * rows :][:rows] for x in whole]
+        calls = [gather, torch.compile(gather, fullgraph=True, backend="aot_eager")]
+        for call in calls[: 1 + (rows == 3)]:
+            results.append(call(own))
+            expected.append(whole)
+            assert [x.dtype for x in results[-1]] == list(dtypes)
+    return results, expected
+
+
 def held_group(device):
     group = torch.distributed.group.WORLD
     model = nn.Sequential(nn.SyncBatchNorm(2, process_group=group))
@@ -139,6 +171,7 @@ def ddp_compiled(device):
 
 
 PARTS = [ddp, ddp_compiled, fsdp, gradients, sampler, misuse, held_group]
+PARTS += [uneven_shapes, every_dtype_in_one_gather]
 
 
 def job(backend, device, names):

@@ -106,10 +106,12 @@ class Step(Case):
     """A call that a training step makes, so it must also compile, and never wait or upload.
 
     With `init`, the call is `function(init(arguments[0]), *arguments)`. Arrays in
-    `arguments` are traced, and all else is constant.
+    `arguments` are traced, and all else is constant. `capturable` is False for a call that
+    refuses to be captured in a CUDA graph.
     """
 
     init: Callable[[Array], Tree] | None = field(default=None, kw_only=True)
+    capturable: bool = field(default=True, kw_only=True)
 
     def start(self, arguments: tuple[Tree, ...]) -> tuple[Tree, ...]:
         """The arguments of `function`: these, after a new state if it takes one."""
