@@ -8,11 +8,15 @@ from numpy.typing import NDArray
 
 from dualutils_numpy.arrays import kind, writable
 
-__all__ = ["blend", "counter"]
+__all__ = ["blend", "counter", "read_counter"]
 
 
 def counter(value: Any) -> NDArray[np.int32]:
     return np.asarray(value, np.int32)
+
+
+def read_counter(counter: Any, like: Any) -> int:
+    return int(counter)
 
 
 @np.errstate(all="ignore")
@@ -20,9 +24,9 @@ def blend(
     averages: Sequence[Any], targets: Sequence[Any], weight: Any, due: Any, donate: bool
 ) -> list[Any]:
     results = [writable(average) if donate else np.array(average) for average in averages]
-    if due is None or due:
+    if due:
         for average, target in zip(results, targets, strict=True):
-            if weight is not None and kind(average) in ("float", "complex"):
+            if weight != 1 and kind(average) in ("float", "complex"):
                 average += float(weight) * (target.astype(average.dtype, copy=False) - average)
             else:
                 average[...] = target

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dualutils_torch.arrays import adopt
 
-__all__ = ["blend", "counter"]
+__all__ = ["blend", "counter", "read_counter"]
 
 
 def counter(value: Any) -> Tensor:
@@ -16,6 +16,24 @@ def counter(value: Any) -> Tensor:
         value = adopt("step", value)
     counted: Tensor = value.to("cpu", torch.int32)
     return counted
+
+
+def read_counter(counter: Tensor, like: Tensor | None) -> int | None:
+    if torch.compiler.is_compiling():
+        return None
+    if like is not None and like.is_cuda and _is_capturing():
+        raise RuntimeError(
+            "this average changes with the step, which a CUDA graph would freeze; update it "
+            "outside the captured region. Only an EMA of one constant decay can be captured"
+        )
+    return int(counter)
+
+
+def _is_capturing() -> bool:
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # A build without CUDA.
+        return False
 
 
 @torch.no_grad()
@@ -26,13 +44,20 @@ def blend(
     if torch.compiler.is_compiling():
         for average, target in zip(results, targets, strict=True):
             moved = target.to(average.device, average.dtype)
-            if weight is not None and _is_averaged(average):
-                moved = average + weight * (moved - average)
-            average.copy_(moved if due is None else torch.where(due, moved, average))
-    elif due is None or due:
+            if _is_averaged(average):
+                moved = _traced_lerp(average, moved, weight)
+            average.copy_(moved if due is True else torch.where(due, moved, average))
+    elif due:
         for group in group_pairs(results, targets):
-            blend_group(*group, None if weight is None else float(weight))
+            blend_group(*group, float(weight))
     return results
+
+
+def _traced_lerp(average: Tensor, target: Tensor, weight: float | Tensor) -> Tensor:
+    if not isinstance(weight, Tensor):
+        return target if weight == 1 else average + weight * (target - average)
+    weight = weight.to(average.dtype)
+    return torch.where(weight == 1, target, average + weight * (target - average))
 
 
 def _is_averaged(x: Tensor) -> bool:
@@ -53,10 +78,14 @@ def group_pairs(
     return list(groups.values())
 
 
-def blend_group(averages: list[Tensor], targets: list[Tensor], weight: float | None) -> None:
-    """Update one list from `group_pairs` in place, under `no_grad`. No weight means copy."""
+def blend_group(averages: list[Tensor], targets: list[Tensor], weight: float) -> None:
+    """Update one list from `group_pairs` in place, under `no_grad`. A weight of 1 copies."""
     first = averages[0]
-    if weight is None or not _is_averaged(first):
+    is_copy = weight == 1 or not _is_averaged(first)
+    if is_copy and hasattr(first, "device_mesh"):  # DTensor has no multi-tensor copy.
+        for average, target in zip(averages, targets, strict=True):
+            average.copy_(target)
+    elif is_copy:
         torch._foreach_copy_(averages, targets)
     elif (first.dtype, first.device) == (targets[0].dtype, targets[0].device):
         torch._foreach_lerp_(averages, targets, weight)

@@ -1,29 +1,44 @@
-"""The average of a tree of arrays, and the schedule that the adapters share."""
+"""The exponential moving average, and the equal mean."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from dualutils._core import trees, validation
-from dualutils._core.backends import framework_of
-from dualutils._core.dispatch import decide, formula, require_device
+import numpy as np
+
+from dualutils._core import validation
+from dualutils._core.backends import backend_of, framework_of, load_backend
+from dualutils._core.dispatch import formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Tree
+from dualutils.ema._base import Move, ScheduledAverage, widest
 
 
 class EMAState(NamedTuple):
-    """`average` has the structure of the parameters; `step` counts the calls to `update`."""
+    """The state of an `EMA`.
+
+    Attributes:
+        average: The averaged weights, in the structure of the parameters.
+        step: The number of calls to `update`, an int32 scalar.
+    """
 
     average: Tree
     step: Array
 
 
 @dataclass(frozen=True)
-class EMA:
+class EMA(ScheduledAverage[EMAState]):
     """An average that moves by `e += (1 - decay) * (p - e)`, kept in float32 or wider.
 
-    Integer, boolean and PRNG-key leaves are copied. With `warmup`, the decay is
-    `min(decay, (1 + t) / (10 + t))` after t earlier calls. With `every=n`, the average moves on
-    each nth call, with `decay ** n`.
+    The decay must suit the length of the run; `PowerEMA` needs no such choice. Below, t is the
+    number of earlier calls since `start`.
+
+    Args:
+        decay: A number in [0, 1], or a function that gives one for t. The function gets an
+            integer array of the weights' framework, which may be traced.
+        warmup: Use `min(decay, (1 + t) / (10 + t))`.
+        every: Move only on each nth call since `start`, with the decay raised to the power n.
+        start: This many calls at first copy the weights.
 
     >>> ema = EMA(0.75)
     >>> state = ema.init({"weight": 0.0})
@@ -31,107 +46,113 @@ class EMA:
     {'weight': array(0.25)}
     """
 
-    decay: float = 0.9999
+    decay: float | Callable[[Array], Any] = 0.9999
     _: KW_ONLY
     warmup: bool = False
+    every: int = 1
+    start: int = 0
+
+    def __post_init__(self) -> None:
+        if not callable(self.decay):
+            validation.set_fields(self, decay=validation.number("decay", self.decay, 0, 1))
+        validation.set_fields(
+            self,
+            warmup=validation.flag("warmup", self.warmup),
+            every=validation.integer("every", self.every),
+            start=validation.integer("start", self.start, minimum=0),
+        )
+
+    def _state_type(self) -> type[EMAState]:
+        return EMAState
+
+    def _constant_weight(self) -> float | None:
+        if callable(self.decay) or self.warmup or self.start:
+            return None
+        return 1 - self.decay**self.every
+
+    def _move_at(self, backend: Backend, step: Array, owner: Backend) -> Move:
+        if callable(self.decay):
+            single = 1 - _call_decay(self.decay, backend, step - self.start, owner)
+        else:
+            single = 1 - self.decay
+        return _exponential_move(backend, step, single, self.every, self.start, warmup=self.warmup)
+
+
+def _call_decay(decay: Callable[[Array], Any], backend: Backend, t: Array, owner: Backend) -> Any:
+    """The user's function sees the arrays of `owner`, and its result is wanted on `backend`."""
+    value = decay(owner.counter(t * (t > 0)))
+    if framework_of(value) is not None and backend is owner:
+        return widest(backend, value)
+    if backend is not load_backend("numpy"):
+        return value  # A constant, in a traced step.
+    seen = np.asarray(backend_of(value).to_numpy(value), np.float64)
+    if not ((seen >= 0) & (seen <= 1)).all():
+        raise ValueError(f"decay must give numbers in [0, 1], got {seen}")
+    return seen
+
+
+@formula()
+def _exponential_move(
+    backend: Backend, step: Array, single: Any, every: int, start: int, *, warmup: bool
+) -> Move:
+    # Work with 1 - d throughout: float32 has few digits left for a d so close to 1.
+    xp, t = backend.xp, step - start
+    earlier = widest(backend, t)
+    single = xp.zeros_like(earlier) + single
+    if warmup:
+        single = xp.maximum(single, 9 / (10 + xp.abs(earlier)))
+    weight = xp.where(t < 0, 1.0, -xp.expm1(every * xp.log1p(-single)))
+    return Move([weight], (t < 0) | ((t + 1) % every == 0))
+
+
+class SWAState(NamedTuple):
+    """The state of an `SWA`.
+
+    Attributes:
+        average: The mean of the weights, in the structure of the parameters.
+        step: The number of calls to `update`, an int32 scalar.
+    """
+
+    average: Tree
+    step: Array
+
+
+@dataclass(frozen=True)
+class SWA(ScheduledAverage[SWAState]):
+    """Stochastic weight averaging: the equal mean of the weights after the first `start` calls.
+
+    Args:
+        start: This many calls at first copy the weights, and do not count in the mean.
+        every: Count only each nth call since `start`.
+
+    >>> swa = SWA(start=1)
+    >>> state = swa.init(0.0)
+    >>> for weight in (9.0, 1.0, 2.0):
+    ...     state = swa.update(state, weight)
+    >>> state.average
+    array(1.5)
+    """
+
+    start: int = 0
+    _: KW_ONLY
     every: int = 1
 
     def __post_init__(self) -> None:
         validation.set_fields(
             self,
-            decay=validation.number("decay", self.decay, 0, 1),
-            warmup=validation.flag("warmup", self.warmup),
+            start=validation.integer("start", self.start, minimum=0),
             every=validation.integer("every", self.every),
         )
 
-    def init(self, params: Tree) -> EMAState:
-        """Start from a copy of `params`, on their devices and with their sharding."""
-        leaves = trees.flatten(params)
-        backend, natives = decide(_named("params", leaves))
-        like = natives[0][1] if natives else None
-        arrays = [_as_array(backend, "params", path, x, like) for path, x in leaves.items()]
-        averages = [start_average(backend, x) for x in arrays]
-        return EMAState(trees.refill(params, averages), backend.counter(0))
+    def _state_type(self) -> type[SWAState]:
+        return SWAState
 
-    def update(self, state: EMAState, params: Tree, *, donate: bool = False) -> EMAState:
-        """Move the average toward `params`. With `donate`, the old state must not be used again."""
-        validation.require_state("state", state, EMAState)
-        old, new = trees.flatten(state.average), trees.flatten(params)
-        trees.require_same_paths("params", new, "the average", old)
-        kinds = _named("params", new) + _named("state", old)
-        backend, natives = decide(kinds)
-        pairs = [(average, new[path]) for path, average in old.items()]
-        if len(natives) < len(kinds):
-            like = natives[0][1] if natives else None
-            pairs = [_bring(backend, path, old[path], new[path], like) for path in old]
-        averages = [_check(backend, path, *pair) for path, pair in zip(old, pairs, strict=True)]
-        weight, due, step = schedule(backend, self, backend.counter(state.step))
-        averages = backend.blend(averages, [p for _, p in pairs], weight, due, donate)
-        return EMAState(trees.refill(state.average, averages), step)
-
-
-def as_settings(ema: float | EMA) -> EMA:
-    """The adapters take a decay or a settings object."""
-    return ema if isinstance(ema, EMA) else EMA(validation.number("ema", ema, 0, 1))
-
-
-def start_average(backend: Backend, x: Array) -> Array:
-    return backend.copy(backend.widen(x) if backend.kind(x) == "float" else x)
-
-
-def schedule(backend: Backend, ema: EMA, step: Array) -> tuple[float | Array, Array | None, Array]:
-    """The weight `1 - d` of this call, whether it moves (None for always), and the next step."""
-    if not ema.warmup and ema.every == 1:
-        return 1 - ema.decay, None, step + 1
-    return _varying_schedule(backend, step, ema=ema)
+    def _move_at(self, backend: Backend, step: Array, owner: Backend) -> Move:
+        return _equal_move(backend, step, self.every, self.start)
 
 
 @formula()
-def _varying_schedule(backend: Backend, step: Array, *, ema: EMA) -> tuple[Any, Any, Array]:
-    xp = backend.xp
-    weight = 1 - ema.decay**ema.every
-    if ema.warmup:
-        # Work with 1 - d throughout: float32 has few digits left for a d so close to 1.
-        single = 9 / (10 + backend.widen(step))
-        warming = -xp.expm1(ema.every * xp.log1p(-single))
-        weight = xp.where(warming > weight, warming, weight)
-    return weight, (step + 1) % ema.every == 0 if ema.every > 1 else None, step + 1
-
-
-def _named(name: str, leaves: dict[trees.Path, Any]) -> list[tuple[str, Any]]:
-    """One leaf of each type, which is enough to decide the backend."""
-    return [(name, leaf) for leaf in {type(x): x for x in leaves.values()}.values()]
-
-
-def _as_array(backend: Backend, name: str, path: trees.Path, leaf: Any, like: Array) -> Array:
-    if framework_of(leaf) is not None:
-        return leaf
-    narrow = like is None or like.dtype != backend.xp.float64
-    return backend.adopt(trees.describe(name, path), leaf, like, narrow=narrow)
-
-
-def _bring(
-    backend: Backend, path: trees.Path, average: Any, param: Any, like: Array
-) -> tuple[Array, Array]:
-    # A model may span devices, so each leaf's partner says where it belongs.
-    param = _as_array(backend, "params", path, param, average if framework_of(average) else like)
-    return _as_array(backend, "state.average", path, average, param), param
-
-
-def _check(backend: Backend, path: trees.Path, average: Array, param: Array) -> Array:
-    """Return `average`, wide enough to move, if it fits `param`."""
-    if average.shape != param.shape:
-        raise ValueError(
-            f"{trees.describe('params', path)} has shape {tuple(param.shape)}, "
-            f"but its average has {tuple(average.shape)}"
-        )
-    if average.dtype != param.dtype and backend.kind(average) != backend.kind(param):
-        raise TypeError(
-            f"{trees.describe('params', path)} has dtype {param.dtype}, "
-            f"but its average has {average.dtype}"
-        )
-    if backend.device(average) != backend.device(param):
-        name = trees.describe("params", path)
-        require_device(name, backend.device(param), "its average", backend.device(average))
-    is_coarse = average.dtype.itemsize < 4 and backend.kind(average) == "float"
-    return backend.widen(average) if is_coarse else average
+def _equal_move(backend: Backend, step: Array, every: int, start: int) -> Move:
+    calls = step + 1 - start
+    weight = backend.xp.where(calls > every, every / widest(backend, calls), 1.0)
+    return Move([weight], (calls <= 0) | (calls % every == 0))

@@ -11,6 +11,6 @@ except ModuleNotFoundError as _error:
 from dualutils.flax._curriculum import CurriculumLoss
 from dualutils.flax._ema import ModelEMA
 from dualutils.flax._fds import FDSLayer
-from dualutils.flax._optax import ema_params, track_ema
+from dualutils.flax._optax import ema_params, ema_state, track_ema
 
-__all__ = ["CurriculumLoss", "FDSLayer", "ModelEMA", "ema_params", "track_ema"]
+__all__ = ["CurriculumLoss", "FDSLayer", "ModelEMA", "ema_params", "ema_state", "track_ema"]

@@ -1,8 +1,9 @@
-"""An exponential moving average of an NNX model."""
+"""An average of an NNX model's weights."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +12,33 @@ from flax import nnx
 import dualutils_jax as backend
 from dualutils._core import trees, validation
 from dualutils._core.arrays import convert
-from dualutils.ema._average import EMA, as_settings, schedule, start_average
+from dualutils._core.files import StrPath
+from dualutils.ema import Average, PostHocEMA, _adapting
+from dualutils.ema._adapting import Parts
+from dualutils.ema._base import start_average
+from dualutils.flax import _variables
 from dualutils.flax._stateful import UtilityState
+from dualutils.flax._variables import SCRATCH, by_name, cast_like, names_of, place_like
+from dualutils.flax._versions import get_value, set_value
+
+_NOT_RESUMED = -1
 
 
 class ModelEMA(nnx.Module):
     """Keeps a float32 average of a model's weights. Call `update` after each optimiser step.
 
-    `ema` is a decay or an `EMA`. `Param`s are averaged, as are `BatchStat`s with
-    `buffers="average"`; all else, RNG state included, is copied. `module` is a model, in
-    evaluation mode, that holds the average. Pass this object to `nnx.jit` like any module.
+    Pass this object to `nnx.jit` like any module.
+
+    Args:
+        model: The model. Its `Param`s are averaged, and all else is copied, RNG state included.
+        ema: A decay, or an average such as `du.ema.PowerEMA()`.
+        buffers: "average" also averages `BatchStat`s, apart from spectral norm's unit vectors.
+        trainable_only: Keep nothing for frozen `Param`s. Pass the filter that the optimiser has as
+            `wrt`, or True for `nnx.LoRAParam`.
+
+    Attributes:
+        module: A model, in evaluation mode, that holds the average. With `trainable_only` each
+            access makes one, which shares the live model's frozen arrays.
 
     >>> model = nnx.Linear(1, 1, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
     >>> ema = ModelEMA(model, 0.75)
@@ -30,102 +48,248 @@ class ModelEMA(nnx.Module):
     0.25
     """
 
+    module: Any
+
     def __init__(
         self,
         model: nnx.Module,
-        ema: float | EMA = 0.9999,
+        ema: float | Average = 0.9999,
         *,
         buffers: Literal["copy", "average"] = "copy",
+        trainable_only: Any = False,
     ) -> None:
         validation.require_type("model", model, nnx.Module)
-        self._settings = as_settings(ema)
+        self._settings = settings = _adapting.as_settings(ema)
         average_buffers = validation.choice("buffers", buffers, ("copy", "average")) == "average"
         self._averaged_types = (nnx.Param, nnx.BatchStat) if average_buffers else (nnx.Param,)
         self._is_applied = False
+        self._unit_vectors = _variables.spectral_norm_vectors(model)
+        self._saved_scratch = frozenset(names_of(model, SCRATCH))
+        self._frozen = frozenset(_variables.frozen_names(model, trainable_only))
+
         graph, state = nnx.split(model)
-        start = jax.tree.map(lambda x: start_average(backend, jnp.asarray(x)), state)
-        self.module: Any = nnx.merge(graph, start)
-        self.module.eval()
-        self._step = UtilityState(backend.counter(0))
+        start = [
+            None if name in self._frozen else start_average(backend, jnp.asarray(x))
+            for name, x in by_name(state).items()
+        ]
+        holder = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), start))
+        holder.eval()
+        if self._frozen:
+            self._trainable, self._live = holder, _variables.LiveModel(model)
+        else:
+            self.module = holder
+
+        state, ours, names = self._read()
+        first, step = {name: ours[name] for name in names}, backend.counter(0)
+        if _adapting.is_scheduled(settings):
+            settings._check_constant_weight(backend, list(first.values()))
+            others = [convert(first, "jax") for _ in range(settings._count() - 1)]
+            parts = Parts([first, *others], step)
+        else:
+            parts = _adapting.take_apart(settings, settings.init(first), step, [*first.values()])
+        self._step = UtilityState(step)
+        if len(parts.averages) > 1 or parts.rest is not None:
+            self._extra = UtilityState(())
+        if isinstance(settings, PostHocEMA):
+            self._resumed_at = UtilityState(backend.counter(_NOT_RESUMED))
+        self._store(state, ours, parts)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "module" and "_trainable" in vars(self):
+                return self._with_frozen_weights()
+            if name in ("_frozen", "_unit_vectors", "_saved_scratch"):
+                return ()  # The first release's pickles lack these.
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _with_frozen_weights(self) -> Any:
+        model = self._live.get()
+        state = None if model is None else nnx.state(model)
+        arrays = {} if state is None else by_name(state) | by_name(nnx.state(self._trainable))
+        if model is None or not all(map(_is_concrete, arrays.values())):
+            raise TypeError(
+                "with trainable_only, `module` borrows from the model that this ModelEMA was "
+                "built for, which is not at hand; evaluate in `with ema.applied(model):`"
+            )
+        module = nnx.clone(model)
+        _variables.assign(module, state, {name: arrays[name] for name in by_name(state)})
+        module.eval()
+        return module
+
+    @property
+    def _holder(self) -> Any:
+        return self._trainable if self._frozen else self.module
+
+    def _read(self) -> tuple[Any, dict[str, Any], list[str]]:
+        """The average's NNX state, its arrays by name, and the names that are averaged."""
+        state = nnx.state(self._holder)
+        ours = by_name(state)
+        marks = _variables.instances(state, self._averaged_types)
+        names = [n for n, mark in zip(ours, marks, strict=True) if mark]
+        return state, ours, [name for name in names if not name.startswith(self._unit_vectors)]
+
+    def _extras(self) -> tuple[list[dict[str, Any]], Any]:
+        """The further averages, and the rest of a user's own state."""
+        others, rest = get_value(self._extra) if "_extra" in vars(self) else ((), None)
+        return list(others), rest
+
+    def _store(self, state: Any, ours: dict[str, Any], parts: Parts) -> None:
+        _variables.assign(self._holder, state, ours | parts.averages[0])
+        set_value(self._step, parts.step)
+        if "_extra" in vars(self):
+            set_value(self._extra, (tuple(parts.averages[1:]), parts.rest))
+
+    def _shared(self, ours: dict[str, Any], model: nnx.Module) -> tuple[Any, dict[str, Any], Any]:
+        """The model's NNX state, its arrays by name, and the names that the average has too."""
+        validation.require_type("model", model, nnx.Module)
+        state = nnx.state(model)
+        theirs = by_name(state)
+        differing = {
+            name
+            for name in {*ours, *theirs}.difference(self._frozen)
+            if name not in ours or name not in theirs or ours[name].shape != jnp.shape(theirs[name])
+        }
+        if differing and (wrong := differing - names_of(model, SCRATCH) - self._scratch()):
+            mine, other = ({(n,): x[n] for n in x if n in wrong} for x in (ours, theirs))
+            trees.require_same_shapes("model", other, "the average", mine)
+        return state, theirs, [name for name in ours if name not in differing]
+
+    def _scratch(self) -> set[str]:
+        return names_of(self._holder, SCRATCH)
 
     def update(self, model: nnx.Module) -> None:
-        """Move the average toward `model`."""
+        """Move the average toward the model.
+
+        Args:
+            model: The model in training.
+        """
         if self._is_applied:
             raise RuntimeError("update was called inside applied(), where the model is the average")
-        state, ours, theirs = self._match(model)
-        weight, due, step = schedule(backend, self._settings, self._step.get_value())
-        is_averaged = jax.tree.leaves(_mark(state, self._averaged_types))
-        for averaged in set(is_averaged):
-            chosen = [i for i, mark in enumerate(is_averaged) if mark == averaged]
-            pairs = [ours[i] for i in chosen], [theirs[i] for i in chosen]
-            moved = backend.blend(*pairs, weight if averaged else None, due, True)
-            for i, average in zip(chosen, moved, strict=True):
-                ours[i] = average
-        nnx.update(self.module, jax.tree.unflatten(jax.tree.structure(state), ours))
-        self._step.set_value(step)
-
-    def _match(self, model: nnx.Module) -> tuple[Any, list[jax.Array], list[jax.Array]]:
-        """The average's state, its arrays, and the model's arrays in the same order."""
-        validation.require_type("model", model, nnx.Module)
-        state = nnx.state(self.module)
-        ours, theirs = _by_name(state), _by_name(nnx.state(model))
-        trees.require_same_shapes("model", theirs, "the average", ours)
-        return state, list(ours.values()), [theirs[path] for path in ours]
+        state, ours, names = self._read()
+        _, theirs, shared = self._shared(ours, model)
+        others, rest = self._extras()
+        parts = Parts([{name: ours[name] for name in names}, *others], get_value(self._step), rest)
+        due: Any = True
+        if _adapting.is_scheduled(self._settings):
+            weights, due = self._settings._move(backend, parts.step, [ours[n] for n in names])
+            pairs = zip(parts.averages, weights, strict=True)
+            parts = Parts([_blend(x, theirs, w, due) for x, w in pairs], parts.step + 1)
+        else:
+            parts = _adapting.update_parts(self._settings, parts, {n: theirs[n] for n in names})
+            # A copy, since the result may be one of the model's arrays, or of the state's.
+            first = {n: backend.copy(cast_like(parts.averages[0][n], ours[n])) for n in names}
+            parts = parts._replace(averages=[first, *parts.averages[1:]])
+        copied = {name: ours[name] for name in shared if name not in parts.averages[0]}
+        self._store(state, ours | _blend(copied, theirs, 1.0, due), parts)
 
     @contextlib.contextmanager
-    def applied(self, model: nnx.Module) -> Iterator[nnx.Module]:
-        """Put the average into `model` for a `with` block, then restore its state exactly."""
-        _, ours, theirs = self._match(model)
-        structure = jax.tree.structure(nnx.state(model))
-        # Copies, so that a step that donates the model cannot take the average with it.
-        average = [backend.copy(_cast_like(a, b)) for a, b in zip(ours, theirs, strict=True)]
+    def applied(
+        self, model: nnx.Module, average: Mapping[str, Any] | None = None
+    ) -> Iterator[nnx.Module]:
+        """Put the average into the model for a `with` block, then restore its state exactly.
+
+        Args:
+            model: The model, which the block receives. Its mode is left as it is.
+            average: Arrays by name to put in instead, such as `du.ema.reconstruct` gives.
+        """
+        validation.require_type("model", model, nnx.Module)
+        state = nnx.state(model)
+        # The frozen arrays are left out, in case the block donates the model.
+        before = {name: x for name, x in by_name(state).items() if name not in self._frozen}
         was_applied, self._is_applied = self._is_applied, True
         try:
-            nnx.update(model, jax.tree.unflatten(structure, average))
+            self.copy_to(model, average)
             yield model
         finally:
-            nnx.update(model, jax.tree.unflatten(structure, theirs))
+            state = nnx.state(model)
+            _variables.assign(
+                model, state, {n: before.get(n, x) for n, x in by_name(state).items()}
+            )
             self._is_applied = was_applied
 
+    def copy_to(self, model: nnx.Module, average: Mapping[str, Any] | None = None) -> None:
+        """Overwrite a model's state with the average, as before exporting it.
+
+        Args:
+            model: The model, or another of its architecture. It keeps its dtypes and sharding.
+            average: Arrays by name to write instead, such as `du.ema.reconstruct` gives.
+        """
+        _, ours, _ = self._read()
+        state, theirs, shared = self._shared(ours, model)
+        if average is not None:
+            validation.require_type("average", average, Mapping)
+            given = by_name(nnx.State(convert(average, "jax", copy=False)))
+            needed = names_of(self._holder, nnx.Param).union(given)
+            expected = {(name,): x for name, x in ours.items() if name in needed}
+            trees.require_same_shapes("average", trees.flatten(given), "this ModelEMA", expected)
+            ours |= given
+        # Copies, so that a step that donates the model cannot take the average with it.
+        values = {name: backend.copy(place_like(ours[name], theirs[name])) for name in shared}
+        _variables.assign(model, state, theirs | values)
+
+    def snapshot(self, directory: StrPath, *, dtype: Any = None, collective: bool = False) -> Path:
+        """Add the averages of a `du.ema.PostHocEMA` to a folder, for `du.ema.reconstruct`.
+
+        Args:
+            directory: The folder, which holds one run's snapshots.
+            dtype: A floating-point type to store them in, such as "float16".
+            collective: Every process calls this, shards are gathered, and the main one writes.
+
+        Returns:
+            The new file.
+        """
+        state = self._saved()
+        state["copied"] = state["average"].keys() - self._read()[2]
+        mark = int(get_value(self._resumed_at)) if "_resumed_at" in vars(self) else _NOT_RESUMED
+        resumed_at = None if mark == _NOT_RESUMED else mark
+        path = _adapting.snapshot_model(
+            self._settings, state, resumed_at, directory, dtype, collective
+        )
+        self._mark_resumed(_NOT_RESUMED)
+        return path
+
+    def _mark_resumed(self, step: Any) -> None:
+        if "_resumed_at" in vars(self):
+            set_value(self._resumed_at, backend.copy(place_like(step, get_value(self._resumed_at))))
+
+    def _saved(self) -> dict[str, Any]:
+        late = self._scratch().difference(self._saved_scratch)
+        average = {name: x for name, x in self._read()[1].items() if name not in late}
+        extra = _adapting.extra_entries(*self._extras())
+        return {"average": average, "step": get_value(self._step), **extra}
+
     def state_dict(self) -> dict[str, Any]:
-        """`{"average": arrays by name, "step": calls so far}`, copied, as `update` donates."""
-        average = {name: x for (name,), x in _by_name(nnx.state(self.module)).items()}
-        saved: dict[str, Any] = convert({"average": average, "step": self._step[...]}, "jax")
+        """The state, for a checkpoint. The arrays are copies, since `update` donates its own.
+
+        Returns:
+            `{"average": arrays by name, "step": calls so far}`. A `PostHocEMA` adds "others", a
+            list of its further averages, and an average of your own adds its "state".
+        """
+        saved: dict[str, Any] = convert(self._saved(), "jax")
         return saved
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. If anything does not fit, nothing changes."""
-        current = nnx.state(self.module)
-        own = {("average", *path): x for path, x in _by_name(current).items()}
-        own["step",] = self._step[...]
+        """Restore the average. If anything does not fit, nothing changes.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        own = self._saved()
         given = trees.flatten(convert(state, "jax"))
-        trees.require_same_shapes("state", given, "this ModelEMA", own)
-        *average, step = [_place_like(given[path], x) for path, x in own.items()]
-        nnx.update(self.module, jax.tree.unflatten(jax.tree.structure(current), average))
-        self._step.set_value(step)
+        trees.require_same_shapes("state", given, "this ModelEMA", trees.flatten(own))
+        own.pop("state", None)
+        new = trees.map_leaves(lambda path, x: place_like(given[path], x), own)
+        rest = _adapting.restore_rest(self._extras()[1], given, place_like)
+        averages = [new["average"], *new.get("others", ())]
+        self._store(*self._read()[:2], Parts(averages, new["step"], rest))
+        self._mark_resumed(new["step"])
 
 
-def _by_name(state: Any) -> dict[trees.Path, Any]:
-    """A state's arrays by dotted name, in the order of its leaves."""
-    pairs = jax.tree.leaves_with_path(nnx.to_pure_dict(state))
-    return {(jax.tree_util.keystr(path, simple=True, separator="."),): x for path, x in pairs}
+def _blend(averages: dict[str, Any], targets: dict[str, Any], weight: Any, due: Any) -> Any:
+    moved = backend.blend([*averages.values()], [targets[n] for n in averages], weight, due, True)
+    return dict(zip(averages, moved, strict=True))
 
 
-def _mark(state: Any, types: tuple[type, ...]) -> Any:
-    """For each array of a state, whether it is in a variable of one of `types`."""
-    return jax.tree.map(
-        lambda node: [isinstance(node, types)] * len(jax.tree.leaves(node)),
-        state,
-        is_leaf=lambda node: isinstance(node, nnx.Variable),
-    )
-
-
-def _cast_like(x: Any, like: Any) -> jax.Array:
-    x, like = jnp.asarray(x), jnp.asarray(like)
-    cast: jax.Array = x if x.dtype == like.dtype else x.astype(like.dtype)
-    return cast
-
-
-def _place_like(x: Any, like: jax.Array) -> jax.Array:
-    cast = _cast_like(x, like)
-    return jax.device_put(cast, like.sharding) if like.committed else cast
+def _is_concrete(x: Any) -> bool:
+    return not isinstance(x, jax.core.Tracer) and not (isinstance(x, jax.Array) and x.is_deleted())

@@ -1,39 +1,36 @@
-"""An exponential moving average of a torch model."""
+"""An average of a torch model's weights."""
 
 import contextlib
-import copy
-import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 import dualutils_torch as backend
+from dualutils import distributed
 from dualutils._core import trees, validation
 from dualutils._core.arrays import convert
-from dualutils.ema._average import EMA, as_settings, schedule, start_average
+from dualutils._core.files import StrPath
+from dualutils.ema import Average, _adapting
+from dualutils.ema._adapting import Parts
 from dualutils.torch import _weights
-from dualutils_torch import averaging
-
-_Pairs = tuple[list[Tensor], list[Tensor]]
-
-
-class _Plan(NamedTuple):
-    """The multi-tensor calls that update the average from one model."""
-
-    model: nn.Module
-    watch: _weights.Watch
-    averaged: list[_Pairs]
-    copied: list[_Pairs]
+from dualutils.torch._averaged import AveragedTensors, Pairing
+from dualutils_torch import averaging, storage
 
 
-class ModelEMA:
+class ModelEMA(AveragedTensors):
     """Keeps a float32 average of a model's weights. Call `update` after each optimiser step.
 
-    `ema` is a decay or an `EMA`. Buffers are copied, or with `buffers="average"` averaged if they
-    are finite floats. `device` keeps the average elsewhere, such as on the CPU.
+    Args:
+        model: The model, which may be wrapped in DDP or `torch.compile`, or sharded by FSDP2.
+        ema: A decay, or an average such as `du.ema.PowerEMA()`.
+        buffers: "copy" takes the model's buffers. "average" averages those that are finite
+            floats, apart from spectral norm's unit vectors.
+        device: Where to keep the average, such as "cpu". By default it follows the model.
+        trainable_only: Keep nothing for parameters that do not require grad now, as with LoRA.
+            `module` shares them with the model, and `state_dict` leaves them out.
 
     >>> model = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.zeros_(model.weight)
@@ -44,232 +41,252 @@ class ModelEMA:
     0.25
     """
 
+    _resumed_at: int | None = None
+
     def __init__(
         self,
         model: nn.Module,
-        ema: float | EMA = 0.9999,
+        ema: float | Average = 0.9999,
         *,
         buffers: Literal["copy", "average"] = "copy",
         device: torch.device | str | None = None,
+        trainable_only: bool = False,
     ) -> None:
         validation.require_type("model", model, nn.Module)
-        self._settings = as_settings(ema)
+        self._settings = settings = _adapting.as_settings(ema)
         average_buffers = validation.choice("buffers", buffers, ("copy", "average")) == "average"
-        self._device = device
+        trainable_only = validation.flag("trainable_only", trainable_only)
+        super().__init__(model, average_buffers, device, trainable_only)
         self._step = backend.counter(0)
-        self._plan: _Plan | None = None
         self._is_applied = False
 
-        _weights.reshard(model)
-        slots = _weights.slots(model)
-        for name, slot in slots.items():
-            if nn.parameter.is_lazy(slot.tensor) or slot.tensor.is_meta:
-                raise ValueError(f"model's {name} has no values yet; initialise the model first")
-        # A mask of -inf has no average: inf - inf is NaN.
-        self._averaged = {
-            name
-            for name, slot in slots.items()
-            if slot.is_parameter or (average_buffers and slot.tensor.isfinite().all())
-        }
-        starts = {id(slot.tensor): self._start(slot) for slot in slots.values()}
-        self._is_sharded = any(map(_weights.is_sharded, model.modules()))
-        clone = _skeleton if self._is_sharded else _clone
-        self._module = clone(_weights.unwrap(model), starts).eval()
-
-    def _start(self, slot: _weights.Slot) -> Tensor:
-        average = start_average(backend, slot.tensor.detach().to(device=self._device))
-        return nn.Parameter(average, requires_grad=False) if slot.is_parameter else average
+        pairing = self._pair(model)
+        first = _by_name(pairing.names, pairing.averages[0])
+        if _adapting.is_scheduled(settings):
+            settings._check_constant_weight(backend, pairing.averages[0])
+            others = [_cloned(first) for _ in range(settings._count() - 1)]
+        else:
+            state = settings.init(first)
+            parts = _adapting.take_apart(settings, state, self._step, list(first.values()))
+            others, self._step, self._rest = parts.averages[1:], parts.step, parts.rest
+            _copy_by_name(first, parts.averages[0])
+        tied = {id(x): name for name, x in zip(pairing.names, pairing.averages[0], strict=True)}
+        slots = {n: s for n, s in self._slots().items() if n in self._averaged}
+        self._others = [{n: x[tied[id(s.tensor)]] for n, s in slots.items()} for x in others]
 
     @property
     def module(self) -> nn.Module:
-        """A copy of the model, in evaluation mode, that always holds the average."""
-        if self._is_sharded:
-            raise TypeError("FSDP models cannot be copied; evaluate in `with ema.applied(model):`")
+        """A copy of the model, in evaluation mode, that always holds the average.
+
+        Raises:
+            TypeError: If the model cannot be copied, as under FSDP. Use `applied` then.
+        """
+        if self._refusal is not None:
+            raise TypeError(f"{self._refusal}; evaluate in `with ema.applied(model):`")
         return self._module
 
     def update(self, model: nn.Module) -> None:
-        """Move the average toward `model`, which may be wrapped in DDP or `torch.compile`."""
+        """Move the average toward the model.
+
+        Args:
+            model: The model in training, wrapped or not.
+        """
         if self._is_applied:
             raise RuntimeError("update was called inside applied(), where the model is the average")
-        weight, due, step = schedule(backend, self._settings, self._step)
         with torch.no_grad():
             if torch.compiler.is_compiling():
-                averaged, copied = self._pair(model)
-                backend.blend(*averaged, weight, due, True)
-                backend.blend(*copied, None, due, True)
-            elif due is None or due:
+                self._require_same_parameters(_weights.slots(model))
+                plan, pairing = None, self._pair(model)
+            else:
                 plan = self._plan_for(model)
-                for group in plan.averaged:
-                    averaging.blend_group(*group, float(weight))
-                for group in plan.copied:
-                    averaging.blend_group(*group, None)
-        self._step = step
+                pairing = plan.pairing
+            if not _adapting.is_scheduled(self._settings):
+                self._run_own_update(pairing)
+                return
+            weights, due = self._settings._move(backend, self._step, pairing.averages[0])
+            if plan is None:
+                for averages, weight in zip(pairing.averages, weights, strict=True):
+                    backend.blend(averages, pairing.sources, weight, due, True)
+                backend.blend(*pairing.copied, 1.0, due, True)
+            elif due:
+                for groups, weight in [*zip(plan.averaged, weights, strict=True), (plan.copied, 1)]:
+                    for group in groups:
+                        averaging.blend_group(*group, weight)
+        self._step = self._step + 1
 
-    def _plan_for(self, model: nn.Module) -> _Plan:
-        plan = self._plan
-        if plan is None or plan.model is not model or not _still_fits(plan):
-            _weights.reshard(model)
-            averaged, copied = (averaging.group_pairs(*pairs) for pairs in self._pair(model))
-            plan = self._plan = _Plan(model, _weights.Watch(model, self._module), averaged, copied)
-        return plan
-
-    def _pair(self, model: nn.Module) -> tuple[_Pairs, _Pairs]:
-        """The tensors to average and those to copy, each with its source, and each once."""
-        averaged: _Pairs = ([], [])
-        copied: _Pairs = ([], [])
-        seen = set()
-        for name, average, source in self._match(model):
-            if id(average) not in seen:
-                seen.add(id(average))
-                pairs = averaged if name in self._averaged else copied
-                pairs[0].append(average)
-                pairs[1].append(source.tensor)
-        return averaged, copied
-
-    def _match(self, model: nn.Module) -> list[tuple[str, Tensor, _weights.Slot]]:
-        validation.require_type("model", model, nn.Module)
-        ours, theirs = _weights.slots(self._module), _weights.slots(model)
-        trees.require_same_paths("model", _parameters(theirs), "the average", _parameters(ours))
-        matches = []
-        for name, source in theirs.items():
-            average = ours[name].tensor if name in ours else None
-            if average is None or average.shape != source.tensor.shape or _is_fixed(ours[name]):
-                average = self._replace_buffer(name, source, average)
-            elif _is_coarse(average):
-                raise TypeError(
-                    f"the average of {name} was cast to {average.dtype}, too coarse to move; "
-                    "cast copy.deepcopy(ema.module) instead"
-                )
-            matches.append((name, average, source))
-        return matches
-
-    def _replace_buffer(self, name: str, source: _weights.Slot, old: Tensor | None) -> Tensor:
-        """Follow a buffer that has appeared, been resized or become read-only, as caches do."""
-        if old is not None and source.is_parameter:
-            raise ValueError(
-                f"model's {name} has shape {tuple(source.tensor.shape)}, "
-                f"but its average has {tuple(old.shape)}"
-            )
-        owner = dict(_weights.named_modules(self._module)).get(name.removesuffix(source.key))
-        if owner is None:
-            raise ValueError(f"model's {name} is unexpected: the average lacks its module")
-        with torch.inference_mode(False):
-            new = self._start(source)
-        vars(owner).pop(source.key, None)
-        owner.register_buffer(source.key, new, persistent=source.is_saved)
-        return new
+    def _run_own_update(self, pairing: Pairing) -> None:
+        ours = [_by_name(pairing.names, averages) for averages in pairing.averages]
+        params = _by_name(pairing.names, pairing.sources)
+        params = {name: x.to(ours[0][name].device) for name, x in params.items()}
+        moved = _adapting.update_parts(self._settings, Parts(ours, self._step, self._rest), params)
+        for own, average in zip(ours, moved.averages, strict=True):
+            _copy_by_name(own, average)
+        backend.blend(*pairing.copied, 1.0, True, True)
+        self._step, self._rest = moved.step, moved.rest
 
     @contextlib.contextmanager
-    def applied(self, model: nn.Module) -> Iterator[nn.Module]:
-        """Put the average into `model` for a `with` block, then restore its weights exactly."""
-        _weights.reshard(model)
-        matches = self._match(model)
+    def applied(
+        self, model: nn.Module, average: Mapping[str, Any] | None = None
+    ) -> Iterator[nn.Module]:
+        """Put the average into the model for a `with` block, then restore its tensors exactly.
+
+        Args:
+            model: The model, which the block receives. Its mode is left as it is.
+            average: Arrays by name to put in instead, such as `du.ema.reconstruct` gives.
+        """
+        slots, values = self._values_for(model, average)
+        # A buffer of another size is a cache that has grown since the last update.
+        fitting = [(slots[n], x) for n, x in values.items() if x.shape == slots[n].tensor.shape]
+        unique = {id(slot.tensor): slot for slot in slots.values()}
         originals = {
-            id(slot.tensor): slot.tensor if _is_fixed(slot) else backend.copy(slot.tensor)
-            for _, _, slot in matches
+            key: slot.tensor if slot.is_read_only else backend.copy(slot.tensor)
+            for key, slot in unique.items()
         }
         was_applied, self._is_applied = self._is_applied, True
         try:
-            _write([(slot, average) for _, average, slot in matches])
+            _weights.write(fitting)
             yield model
         finally:
             _weights.reshard(model)
-            _write([(slot, originals[id(slot.tensor)]) for _, _, slot in matches])
+            _weights.write([(slot, originals[id(slot.tensor)]) for slot in slots.values()])
             self._is_applied = was_applied
 
+    def copy_to(self, model: nn.Module, average: Mapping[str, Any] | None = None) -> None:
+        """Overwrite a model's weights and buffers with the average, as before exporting it.
+
+        Args:
+            model: The model, or another of its architecture. It keeps its dtypes and devices.
+            average: Arrays by name to write instead, such as `du.ema.reconstruct` gives.
+        """
+        slots, values = self._values_for(model, average)
+        _weights.write(
+            [
+                (slots[name], x)
+                for name, x in values.items()
+                if slots[name].is_saved or x.shape == slots[name].tensor.shape
+            ]
+        )
+
+    def _values_for(
+        self, model: nn.Module, average: Mapping[str, Any] | None
+    ) -> tuple[dict[str, _weights.Slot], dict[str, Tensor]]:
+        """The model's slots, and the values for those that the average has too."""
+        validation.require_type("model", model, nn.Module)
+        _weights.reshard(model)
+        theirs, ours = _weights.slots(model), self._slots()
+        self._require_same_parameters(theirs)
+        values = {name: slot.tensor for name, slot in ours.items()}
+        if average is not None:
+            validation.require_type("average", average, Mapping)
+            given = convert(dict(average), "torch", copy=False)
+            # A tied weight needs only one of its names, and buffers may be left out.
+            by_id = {id(values[name]): x for name, x in given.items() if name in values}
+            expected = {
+                (name,): slot.tensor if slot.is_parameter else given[name]
+                for name, slot in ours.items()
+                if name in given or (slot.is_parameter and id(slot.tensor) not in by_id)
+            }
+            trees.require_same_shapes("average", trees.flatten(given), "this ModelEMA", expected)
+            values = {n: _shard_like(by_id.get(id(x), x), x) for n, x in values.items()}
+        slots = {name: slot for name, slot in theirs.items() if name not in self._frozen}
+        return slots, {name: x for name, x in values.items() if name in slots}
+
+    def sync_buffers(self) -> None:
+        """Give every process the main one's buffers, so that all evaluate the model that is saved.
+
+        Under DDP each process has its own BatchNorm statistics. Every process must call this;
+        in a single one it does nothing.
+        """
+        if distributed.world_size() == 1:
+            return
+        names = [n for n, slot in self._slots().items() if slot.is_saved and not slot.is_parameter]
+
+        def buffers() -> list[dict[str, Tensor]]:
+            return [{n: x[n] for n in names if n in x} for x in self._saved_averages()]
+
+        received = distributed.broadcast(buffers())
+        if not distributed.is_main():
+            self._fit_buffers(received[0])
+            for own, values in zip(buffers(), received, strict=True):
+                _copy_by_name(own, values)
+
+    def snapshot(self, directory: StrPath, *, dtype: Any = None, collective: bool = False) -> Path:
+        """Add the averages of a `du.ema.PostHocEMA` to a folder, for `du.ema.reconstruct`.
+
+        Args:
+            directory: The folder, which holds one run's snapshots.
+            dtype: A floating-point type to store them in, such as "float16".
+            collective: Every process calls this, shards are gathered, and the main one writes.
+
+        Returns:
+            The new file.
+        """
+        state = self.state_dict()
+        state["copied"] = state["average"].keys() - self._averaged
+        path = _adapting.snapshot_model(
+            self._settings, state, self._resumed_at, directory, dtype, collective
+        )
+        self._resumed_at = None
+        return path
+
+    def _saved_averages(self) -> list[dict[str, Tensor]]:
+        first = {n: slot.tensor.detach() for n, slot in self._slots().items() if slot.is_saved}
+        return [first, *[{n: x for n, x in other.items() if n in first} for other in self._others]]
+
     def state_dict(self) -> dict[str, Any]:
-        """`{"average": tensors by name, "step": calls so far}`. The tensors are not copies."""
-        slots = _weights.slots(self._module)
-        average = {name: slot.tensor.detach() for name, slot in slots.items() if slot.is_saved}
-        return {"average": average, "step": self._step}
+        """The state, for a checkpoint. The tensors are not copies.
+
+        Returns:
+            `{"average": tensors by name, "step": calls so far}`. A `PostHocEMA` adds "others", a
+            list of its further averages, and an average of your own adds its "state".
+        """
+        first, *others = self._saved_averages()
+        return {"average": first, "step": self._step, **_adapting.extra_entries(others, self._rest)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned. If anything does not fit, nothing changes."""
-        own = trees.flatten(self.state_dict())
+        """Restore the average. If anything does not fit, nothing changes.
+
+        Args:
+            state: What `state_dict` returned. Buffers take the saved sizes.
+        """
         given = trees.flatten(convert(state, "torch", copy=False))
-        trees.require_same_shapes("state", given, "this ModelEMA", own)
-        self._step = backend.counter(given.pop(("step",))).clone()
-        for path, value in given.items():
-            own[path].copy_(value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # The plan points into the live model, which a copy or a pickle must not take along.
-        return {**vars(self), "_plan": None}
-
-
-def _still_fits(plan: _Plan) -> bool:
-    # `half()` casts parameters without replacing them; `_match` reports that.
-    cast = any(_is_coarse(averages[0]) for averages, _ in plan.averaged)
-    return not cast and plan.watch.unchanged()
-
-
-def _is_coarse(x: Tensor) -> bool:
-    return x.is_floating_point() and x.itemsize < 4
+        resizable = {name for name, slot in self._slots().items() if not slot.is_parameter}
+        expected = {
+            path: given.get(path, x) if path[0] != "step" and path[-1] in resizable else x
+            for path, x in trees.flatten(self.state_dict()).items()
+        }
+        trees.require_same_shapes("state", given, "this ModelEMA", expected)
+        self._fit_buffers({path[1]: x for path, x in given.items() if path[0] == "average"})
+        for path, own in trees.flatten(self.state_dict()).items():
+            if path[0] in ("average", "others"):
+                own.copy_(_shard_like(given[path], own))
+        self._rest = _adapting.restore_rest(self._rest, given, _restored)
+        self._step = backend.counter(given["step",]).clone()
+        self._resumed_at = int(self._step)
 
 
-def _is_fixed(slot: _weights.Slot) -> bool:
-    """Whether a buffer cannot be written to: it is expanded, or was made in inference mode."""
-    x = slot.tensor
-    if slot.is_parameter or torch.compiler.is_compiling() or x.layout != torch.strided:
-        return False
-    return x.is_inference() or any(n > 1 and not x.stride(i) for i, n in enumerate(x.shape))
+def _by_name(names: list[str], tensors: list[Tensor]) -> dict[str, Tensor]:
+    return {name: x.detach() for name, x in zip(names, tensors, strict=True)}
 
 
-def _parameters(slots: dict[str, _weights.Slot]) -> dict[trees.Path, Tensor]:
-    return {(name,): slot.tensor for name, slot in slots.items() if slot.is_parameter}
+def _cloned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: x.clone() for name, x in tensors.items()}
 
 
-@torch.no_grad()
-def _write(values: list[tuple[_weights.Slot, Tensor]]) -> None:
-    for slot, value in values:
-        tensor = slot.tensor
-        if not _is_fixed(slot):
-            tensor.copy_(value)
-        elif value is not tensor:
-            tensor = value.to(tensor, copy=True)
-        if not slot.is_parameter:
-            slot.owner._buffers[slot.key] = tensor  # A forward pass may have replaced it.
-    torch.clear_autocast_cache()
+def _copy_by_name(targets: dict[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    for name, target in targets.items():
+        if values[name] is not target:
+            target.copy_(values[name])
 
 
-def _clone(model: nn.Module, tensors: dict[int, Tensor]) -> nn.Module:
-    """A deep copy that holds `tensors`, keyed by the id of the ones they replace."""
-    # weight_norm and spectral_norm leave a derived tensor behind, which deepcopy refuses.
-    derived = {
-        id(value): backend.copy(value)
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    # Process groups, which `across=` and SyncBatchNorm hold, can only be shared.
-    groups = {
-        id(value): value
-        for module in model.modules()
-        for value in vars(module).values()
-        if dist.is_available() and isinstance(value, dist.ProcessGroup)
-    }
-    memo: dict[int, Any] = {**derived, **groups, **tensors}
-    clone = copy.deepcopy(model, memo)
-    # After `model.forward = torch.compile(model.forward)`, the copy would run the live weights.
-    for module in clone.modules():
-        for name, value in list(vars(module).items()):
-            method = inspect.unwrap(value) if _is_compiled(value) else None
-            if inspect.ismethod(method) and id(method.__self__) in memo:
-                vars(module)[name] = copy.deepcopy(method, memo)
-    return clone
+def _shard_like(x: Tensor, like: Tensor) -> Tensor:
+    """Cut a whole tensor, such as one from a file, into the shards of a DTensor."""
+    if hasattr(like, "device_mesh") and not hasattr(x, "device_mesh"):
+        return storage.place(backend.to_numpy(x), like)
+    return x
 
 
-def _is_compiled(value: Any) -> bool:
-    return inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
-
-
-def _skeleton(model: nn.Module, tensors: dict[int, Tensor]) -> nn.Module:
-    """Bare modules with the names of `model`, holding `tensors`."""
-    bare = nn.Module()
-    for table, source in ((bare._parameters, model._parameters), (bare._buffers, model._buffers)):
-        found: dict[str, Any] = {key: tensors.get(id(x)) for key, x in source.items()}
-        table.update(found)
-    bare._non_persistent_buffers_set = set(model._non_persistent_buffers_set)
-    for name, child in model._modules.items():
-        bare._modules[name] = None if child is None else _skeleton(_weights.unwrap(child), tensors)
-    return bare
+def _restored(value: Any, like: Any) -> Any:
+    if not isinstance(like, Tensor):
+        return convert(torch.as_tensor(value), "numpy")
+    return torch.empty_like(like).copy_(_shard_like(torch.as_tensor(value), like))

@@ -6,7 +6,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from dualutils._core import validation
 
@@ -27,6 +30,26 @@ class Slot(NamedTuple):
     @property
     def is_saved(self) -> bool:
         return self.key not in self.owner._non_persistent_buffers_set
+
+    @property
+    def is_read_only(self) -> bool:
+        """Whether this is a buffer that is expanded, or was made in inference mode."""
+        x = self.tensor
+        if self.is_parameter or torch.compiler.is_compiling() or x.layout != torch.strided:
+            return False
+        return x.is_inference() or any(n > 1 and not x.stride(i) for i, n in enumerate(x.shape))
+
+    @property
+    def has_a_mean(self) -> bool:
+        """Whether averaging this buffer makes sense."""
+        # Spectral norm's unit vectors flip their signs, so their mean shrinks to nothing.
+        hooks = [h for h in self.owner._forward_pre_hooks.values() if isinstance(h, SpectralNorm)]
+        if isinstance(self.owner, parametrizations._SpectralNorm) or any(
+            self.key in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks
+        ):
+            return False
+        # A mask of -inf has none either: inf - inf is NaN.
+        return bool(self.tensor.isfinite().all())
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -56,6 +79,35 @@ def slots(model: nn.Module) -> dict[str, Slot]:
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]
         if tensor is not None
     }
+
+
+@torch.no_grad()
+def write(values: list[tuple[Slot, Tensor]]) -> None:
+    """Give each slot its value: in place, unless it is a buffer that cannot take it."""
+    for slot, value in values:
+        tensor = slot.tensor
+        if not slot.is_read_only and tensor.shape == value.shape:
+            tensor.copy_(value)
+        elif value is not tensor:
+            tensor = value.to(tensor, copy=True)
+        if not slot.is_parameter:
+            slot.owner._buffers[slot.key] = tensor  # A forward pass may have replaced it.
+    torch.clear_autocast_cache()
+
+
+def require_values(model: nn.Module) -> None:
+    """Refuse a model whose weights cannot be read by name."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules():
+        is_wrapper = fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
+        if is_wrapper or hasattr(module, "_flat_param"):
+            raise TypeError(
+                "model uses FullyShardedDataParallel (FSDP1), which flattens its weights and is "
+                "not supported; shard it with torch.distributed.fsdp.fully_shard (FSDP2)"
+            )
+    for name, slot in slots(model).items():
+        if nn.parameter.is_lazy(slot.tensor) or slot.tensor.is_meta:
+            raise ValueError(f"model's {name} has no values yet; initialise the model first")
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -92,7 +144,11 @@ class Watch:
 
 
 def set_requires_grad(modules: nn.Module | Iterable[nn.Module | None] | None, flag: bool) -> None:
-    """Freeze or unfreeze one module or several. None is skipped, as are integer parameters.
+    """Freeze or unfreeze one module or several. Integer parameters are skipped.
+
+    Args:
+        modules: A module, or an iterable of them. None is skipped.
+        flag: True to train their parameters, False to freeze them.
 
     >>> layer = nn.Linear(2, 2)
     >>> set_requires_grad([layer, None], False)

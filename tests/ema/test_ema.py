@@ -22,7 +22,7 @@ def test_reference(run, inputs, expected):
     for params in inputs["params"]:
         state = update(state, run.array(params))
     run.check(state.average, expected["average"])
-    run.check(state.step, 12, "int32")
+    assert_identical(state.step, np.int32(12))
 
 
 def test_agrees_with_optax(eager):

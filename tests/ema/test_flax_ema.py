@@ -1,5 +1,7 @@
 """dualutils.flax.ModelEMA, track_ema and ema_params."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -9,6 +11,7 @@ from flax import nnx
 from dualutils.ema import EMA
 from dualutils.flax import ModelEMA, ema_params, track_ema
 from support.runner import assert_close, assert_identical, snapshot
+from support.versions import needs, nnx_update
 
 X = jnp.arange(8.0).reshape(4, 2)
 
@@ -102,6 +105,62 @@ def test_mismatches_are_named():
         ema.load_state_dict(ModelEMA(wider).state_dict())
 
 
+def test_a_cache_in_only_one_copy_is_left_alone():
+    def attention():
+        return nnx.MultiHeadAttention(1, 2, decode=True, rngs=nnx.Rngs(0))
+
+    model = fill(attention(), 0)
+    ema = ModelEMA(model, 0.75)
+    ema.module.init_cache((1, 3, 2))
+    ema.update(fill(model, 1))
+    model.init_cache((2, 5, 2))
+    ema.update(model)
+    with ema.applied(model):
+        assert model.query.bias[0, 0] == ema.module.query.bias[0, 0] == 0.4375
+    assert (len(ema.module.cached_key[...]), len(model.cached_key[...])) == (1, 2)
+    ModelEMA(attention()).load_state_dict(ema.state_dict())
+
+
+@needs("flax", "0.12.1", "nnx.SpectralNorm")
+def test_spectral_norm_s_unit_vectors_are_not_averaged():
+    model = Network()
+    model.linear = nnx.SpectralNorm(model.linear, rngs=nnx.Rngs(0))
+    ema = ModelEMA(model, 0.5, buffers="average")
+    ema.update(fill(model, 4))
+    assert_identical(
+        weights(ema.module.linear)["batch_stats"], weights(model.linear)["batch_stats"]
+    )
+    assert ema.module.norm.mean[0] == 2
+
+
+@pytest.mark.parametrize("trainable", [True, nnx.PathContains("lora")], ids=["True", "filter"])
+@pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+def test_frozen_weights_take_no_memory(trainable, transform):
+    model = fill(nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0)), 1)
+    ema = ModelEMA(model, 0.5, trainable_only=trainable)
+    fill(model.lora, 3)
+    transform(update_eagerly)(ema, model)
+    assert sum(x.size for x in jax.tree.leaves(nnx.state(ema))) == 2 + 2 + 1
+    assert list(ema.state_dict()["average"]) == ["lora.lora_a", "lora.lora_b"]
+    x = jnp.ones(2)
+    with ema.applied(model):
+        assert model(x).tolist() == ema.module(x).tolist() == [11, 11]
+    assert model(x).tolist() == [21, 21]
+    with pytest.raises(TypeError, match=r"ema\.applied"):
+        nnx.jit(lambda ema: ema.module(x))(ema)
+
+
+def test_trainable_only_must_leave_something_out_and_something_in():
+    model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="wrt="):
+        assert "scale" in ModelEMA(model, trainable_only=True).state_dict()["average"]
+    with pytest.raises(ValueError, match="matches no Param"):
+        ModelEMA(model, trainable_only=nnx.LoRAParam)
+    ema = pickle.loads(pickle.dumps(ModelEMA(model, trainable_only=nnx.PathContains("bias"))))
+    ema.update(model)
+    assert list(ema.state_dict()["average"]) == ["bias", "mean", "var"]
+
+
 def test_track_ema_averages_the_updated_weights():
     optimizer = optax.apply_if_finite(optax.chain(optax.adam(0.1), track_ema(0.5)), 3)
     params = {"w": jnp.ones(3)}
@@ -117,7 +176,7 @@ def test_track_ema_inside_an_nnx_optimizer():
     model = Network()
     optimizer = nnx.Optimizer(model, optax.chain(optax.sgd(1.0), track_ema(0.75)), wrt=nnx.Param)
     gradients = jax.tree.map(lambda x: -jnp.ones_like(x), nnx.state(model, nnx.Param))
-    optimizer.update(model, gradients)
+    nnx_update(optimizer, model, gradients)
     nnx.update(model, ema_params(optimizer.opt_state))
     assert type(model.linear.kernel) is nnx.Param
     assert_identical(model.linear.kernel[...], jnp.full((2, 2), 0.25, jnp.float32))

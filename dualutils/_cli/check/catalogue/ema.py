@@ -12,8 +12,15 @@ from dualutils._core.types import Tree
 def cases(data: Inputs) -> Iterator[Case]:
     weights = [{"weight": data.normal(4, 5), "steps": data.below(9, 2)} for _ in range(2)]
 
-    def average(ema: Any, state: Tree, _start: Tree, params: Tree) -> Tree:
-        return ema.update(ema.update(state, params), params, donate=True).average
+    def average(ema: Any, state: Tree, start: Tree, params: Tree) -> Tree:
+        return ema.update(ema.update(state, start), params, donate=True).average
 
-    for ema in (du.ema.EMA(0.9), du.ema.EMA(0.9, warmup=True)):
-        yield Step("ema.EMA", partial(average, ema), tuple(weights), init=ema.init)
+    for ema in (
+        du.ema.EMA(0.9),
+        du.ema.EMA(0.9, warmup=True, every=2),
+        du.ema.PowerEMA(),
+        du.ema.SWA(),
+        du.ema.PostHocEMA(),
+    ):
+        name = f"ema.{type(ema).__name__}"
+        yield Step(name, partial(average, ema), tuple(weights), init=ema.init)

@@ -1,0 +1,235 @@
+"""The folder of snapshots: one checkpoint file for each step. docs/ema.md gives the format."""
+
+import collections
+import itertools
+import re
+import uuid
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import xxhash
+
+from dualutils import checkpoint, distributed
+from dualutils._core import trees, validation
+from dualutils._core.arrays import asarray
+from dualutils._core.backends import backend_of, is_array, load_hooks
+from dualutils._core.files import StrPath, as_path
+from dualutils._core.processes import failing_together
+from dualutils._core.types import Array, Tree
+
+VERSION = 1
+HEADER, OUTLINE, COPIED = "dualutils.ema", "outline", "copied"
+_FILE_NAME = re.compile(r"snapshot_([0-9]{10})\.safetensors")
+
+
+class Contents(NamedTuple):
+    """What to write."""
+
+    sigma_rels: Sequence[float]
+    every: int
+    averages: list[Tree]  # Only the first need hold the leaves that are copied.
+    step: Array
+    copied: frozenset[trees.Path] = frozenset()  # Floats that are not averaged: a model's buffers.
+    resumed_at: int | None = None  # Snapshots after this step are not this run's.
+
+
+class Header(NamedTuple):
+    """What a snapshot says of itself."""
+
+    step: int
+    run: str
+    id: str
+    previous: tuple[int, str] | None  # The step and id of the snapshot that it follows.
+    sigma_rels: tuple[float, ...]
+    every: int
+    layout: str  # A digest of the leaves' paths and shapes.
+    dtype: str  # The coarsest in which an average is stored.
+    framework: str
+
+
+def file_for(folder: Path, step: int) -> Path:
+    return folder / f"snapshot_{step:010d}.safetensors"
+
+
+def list_steps(folder: Path) -> list[int]:
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    return sorted(int(match[1]) for name in names if (match := _FILE_NAME.fullmatch(name)))
+
+
+def part_name(index: int, name: str) -> str:
+    """The top-level key of one array of the average at `index`."""
+    return f"{index}/{name}"
+
+
+def write(directory: StrPath, contents: Contents, dtype: Any, collective: bool) -> Path:
+    together = validation.flag("collective", collective) and distributed.world_size() > 1
+    with failing_together("snapshot", together):
+        folder = as_path("directory", directory)
+        tree, header = _encode(contents, dtype)
+        if not together and not all(map(_is_local, trees.flatten(tree).values())):
+            raise ValueError("the average is sharded; every process must pass collective=True")
+        if not together or distributed.is_main():
+            header = _link(folder, header, contents.resumed_at)
+    path = file_for(folder, header.step)
+    described = {"version": VERSION, **header._asdict()}
+    checkpoint.save(path, {HEADER: described, **tree}, collective=together)
+    return path
+
+
+def _is_local(x: Any) -> bool:
+    return not is_array(x) or bool(load_hooks(backend_of(x).name, "storage").is_local(x))
+
+
+def _encode(contents: Contents, dtype: Any) -> tuple[dict[str, Any], Header]:
+    averages = [trees.flatten(average) for average in contents.averages]
+    names = _unique_names(averages[0])
+    parts, copied = {}, {}
+    for path, x in averages[0].items():
+        if path in contents.copied or backend_of(x).kind(x) not in ("float", "complex"):
+            copied[names[path]] = x
+            continue
+        for index, average in enumerate(averages):
+            parts[part_name(index, names[path])] = _narrow(path, average[path], dtype)
+    if not parts:
+        raise ValueError("state holds no floating-point weights")
+    coarsest = max(parts.values(), key=lambda x: epsilon(_dtype_name(x)))
+    layout = sorted((repr(path), tuple(x.shape)) for path, x in averages[0].items())
+    header = Header(
+        step=int(contents.step),
+        run=uuid.uuid4().hex,
+        id=uuid.uuid4().hex,
+        previous=None,
+        sigma_rels=tuple(contents.sigma_rels),
+        every=contents.every,
+        layout=xxhash.xxh3_64_hexdigest(repr(layout).encode()),
+        dtype=_dtype_name(coarsest),
+        framework=backend_of(coarsest).name,
+    )
+    outline = trees.refill(contents.averages[0], names.values())
+    return {OUTLINE: outline, COPIED: copied, **parts}, header
+
+
+def _dtype_name(x: Array) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def epsilon(dtype: str) -> float:
+    """The spacing of a floating-point type's numbers at 1."""
+    return float(ml_dtypes.finfo(getattr(ml_dtypes, dtype, dtype)).eps)
+
+
+def _unique_names(leaves: dict[trees.Path, Any]) -> dict[trees.Path, str]:
+    names = {path: ".".join(map(str, path)) for path in leaves}
+    counts = collections.Counter(names.values())
+    return {path: name if counts[name] == 1 else repr(path) for path, name in names.items()}
+
+
+def _narrow(path: trees.Path, x: Array, dtype: Any) -> Array:
+    backend = backend_of(x)
+    if dtype is None or backend.kind(x) == "complex":
+        return x
+    with np.errstate(over="ignore"):
+        stored = asarray(x, dtype=dtype)
+    if backend.kind(stored) != "float" or stored.dtype.itemsize < 2:
+        raise ValueError(f"dtype must be a floating-point type of 16 bits or more, got {dtype!r}")
+    if backend.xp.any(backend.xp.isinf(stored) & backend.xp.isfinite(x)):
+        name = trees.describe("state.average", path)
+        raise ValueError(f"{name} overflows {_dtype_name(stored)}; store it in a wider dtype")
+    return stored
+
+
+def _link(folder: Path, header: Header, resumed_at: int | None) -> Header:
+    """Make `header` the successor of the last snapshot that belongs to its history."""
+    steps = list_steps(folder)
+    last_own = header.step - 1 if resumed_at is None else min(resumed_at, header.step - 1)
+    for step in reversed([step for step in steps if step <= last_own]):
+        try:
+            previous = read_header(folder, step)
+        except ValueError as error:  # Training need not stop for an old file.
+            warn(str(error))
+            continue
+        if difference := _difference(previous, header):
+            raise ValueError(
+                f"{file_for(folder, step)} is from another run: {difference}. "
+                "Give each run a folder of its own"
+            )
+        header = header._replace(run=previous.run, previous=(step, previous.id))
+        break
+    abandoned = [step for step in steps if step > last_own]
+    if abandoned and abandoned != [header.step]:
+        _set_aside(folder, abandoned)
+    return header
+
+
+def _set_aside(folder: Path, steps: list[int]) -> None:
+    aside = next(p for n in itertools.count(1) if not (p := folder / f"rewound_{n}").exists())
+    aside.mkdir()
+    for step in reversed(steps):  # Latest first, so that a crash leaves an unbroken history.
+        file_for(folder, step).rename(file_for(aside, step))
+    warn(
+        f"the run has gone back before step {steps[0]}, so the snapshots of steps {steps[0]} to "
+        f"{steps[-1]} were moved to {aside}. Delete that folder if you do not need them"
+    )
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def read_header(folder: Path, step: int) -> Header:
+    path = file_for(folder, step)
+    with open_snapshot(path) as parts:
+        saved = parts.get(HEADER)
+    version = saved.get("version") if isinstance(saved, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"{path} is a snapshot of the newer version {version}, and this release reads "
+            f"version {VERSION}; upgrade dualutils"
+        )
+    if version != VERSION or not set(Header._fields) <= set(saved):
+        raise ValueError(f"{path} is not a snapshot of a PostHocEMA; move it out of the folder")
+    header = Header(*[saved[field] for field in Header._fields])
+    if header.step != step:
+        raise ValueError(f"{path} holds the snapshot of step {header.step}; it has been renamed")
+    return header
+
+
+def read_history(folder: Path, steps: list[int]) -> list[Header]:
+    """The headers of these snapshots, once it is sure that each continues the one before."""
+    headers = [read_header(folder, step) for step in steps]
+    runs = collections.Counter(header.run for header in reversed(headers))
+    own = next(header for header in headers if header.run == runs.most_common(1)[0][0])
+    for header in headers:
+        if header.run != own.run:
+            difference = _difference(header, own) or "it does not share their history"
+            raise ValueError(
+                f"{file_for(folder, header.step)} is from another run than "
+                f"{file_for(folder, own.step).name} and the rest: {difference}. Move it out"
+            )
+    for before, header in itertools.pairwise([None, *headers]):
+        if header.previous is not None and header.previous[0] not in steps:
+            warn(
+                f"{file_for(folder, header.previous[0])} is missing, so the fit is coarser "
+                f"before step {header.step}"
+            )
+        elif before is not None and header.previous != (before.step, before.id):
+            raise ValueError(
+                f"{file_for(folder, header.step)} does not continue "
+                f"{file_for(folder, before.step).name}: one is from before a rewind. Move it out"
+            )
+    return headers
+
+
+def _difference(header: Header, expected: Header) -> str | None:
+    for field in ("sigma_rels", "every"):
+        if getattr(header, field) != getattr(expected, field):
+            return f"it has {field}={getattr(header, field)}, not {getattr(expected, field)}"
+    return "its weights have other names or shapes" if header.layout != expected.layout else None
+
+
+def open_snapshot(path: Path) -> Any:
+    return checkpoint.open_parts(path, backend="numpy")

@@ -1,0 +1,216 @@
+"""The adapters hold any average: the library's, a subclass, or a user's own."""
+
+import dataclasses
+import io
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from flax import nnx
+
+import dualutils as du
+import dualutils.flax
+import dualutils.torch
+from dualutils.ema import EMA, SWA, PostHocEMA, PowerEMA
+from support.runner import assert_close, assert_identical, snapshot
+
+VALUES = [1.0, 4.0, 2.0, 8.0, 5.0]
+
+
+class Doubling(EMA):
+    def update(self, state, params, *, donate=False):
+        return super().update(state, {k: 2 * x for k, x in params.items()}, donate=donate)
+
+
+class LaggingState(NamedTuple):
+    average: Any
+    last: Any
+
+
+class Lagging:
+    """Holds on to the very arrays that it is given, as a careless user's would."""
+
+    def init(self, params):
+        return LaggingState(params, params)
+
+    def update(self, state, params):
+        return LaggingState({k: (x + state.last[k]) / 2 for k, x in params.items()}, params)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class SumState:
+    total: Any
+    count: Any
+
+    @property
+    def average(self):
+        return {k: x / self.count for k, x in self.total.items()}
+
+
+class Summing:
+    def init(self, params):
+        return SumState(params, 1)
+
+    def update(self, state, params, *, donate=False):
+        return SumState({k: x + state.total[k] for k, x in params.items()}, state.count + 1)
+
+
+AVERAGES = [PowerEMA(0.2), SWA(1), PostHocEMA((0.2, 0.25)), Doubling(0.5), Lagging(), Summing()]
+every_average = pytest.mark.parametrize("ema", AVERAGES, ids=lambda ema: type(ema).__name__)
+
+
+def expected(ema):
+    state = ema.init({"w": np.zeros(())})
+    for value in VALUES:
+        state = ema.update(state, {"w": np.array(value)})
+    return float(state.average["w"])
+
+
+class Torch:
+    ModelEMA = dualutils.torch.ModelEMA
+
+    def __init__(self):
+        self.model = torch.nn.BatchNorm1d(1)
+        self.fill(0)
+
+    def fill(self, value):
+        self.model.bias.data.fill_(value), self.model.running_mean.fill_(value)
+        return self.model
+
+    def read(self, model):
+        return model.bias.item(), model.running_mean.item()
+
+    def step(self, ema):
+        ema.update(self.model)
+
+
+class Flax:
+    ModelEMA = dualutils.flax.ModelEMA
+
+    def __init__(self):
+        self.model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+
+    def fill(self, value):
+        self.model.bias[...], self.model.mean[...] = (jnp.full(1, float(value)) for _ in range(2))
+        return self.model
+
+    def read(self, model):
+        return model.bias[...].item(), model.mean[...].item()
+
+    def step(self, ema):
+        ema.update(self.model)
+
+
+class JittedFlax(Flax):
+    update = staticmethod(nnx.jit(lambda ema, model: ema.update(model)))
+
+    def step(self, ema):
+        self.update(ema, self.model)
+
+
+@pytest.fixture(params=[Torch, Flax, pytest.param(JittedFlax, marks=pytest.mark.slow)])
+def side(request):
+    return request.param()
+
+
+def train(side, ema, values):
+    for value in values:
+        side.fill(value)
+        side.step(ema)
+    return ema
+
+
+@every_average
+def test_model_ema_follows_the_average_across_a_resume(side, ema, tmp_path):
+    first = train(side, side.ModelEMA(side.model, ema), VALUES[:3])
+    du.checkpoint.save(tmp_path / "ema", first.state_dict())
+    second = side.ModelEMA(side.model, ema)
+    second.load_state_dict(du.checkpoint.load(tmp_path / "ema"))
+    for each in (first, second):
+        train(side, each, VALUES[3:])
+        assert side.read(each.module) == (pytest.approx(expected(ema)), VALUES[-1])
+    assert_identical(second.state_dict(), first.state_dict())
+    assert int(second.state_dict()["step"]) == len(VALUES)
+
+
+@every_average
+def test_track_ema_follows_the_average(ema):
+    optimizer = optax.chain(optax.sgd(1.0, 0.0), dualutils.flax.track_ema(ema))
+    params = {"w": jnp.zeros(()), "average": jnp.zeros(())}
+    opt_state = optimizer.init(params)
+    for value in VALUES:
+        gradients = {k: x - value for k, x in params.items()}
+        updates, opt_state = optimizer.update(gradients, opt_state, params)
+        params = optax.apply_updates(params, updates)
+    assert dualutils.flax.ema_params(opt_state)["w"] == pytest.approx(expected(ema))
+    assert type(dualutils.flax.ema_state(opt_state)) is type(ema.init(params))
+
+
+@every_average
+def test_a_torch_state_dict_needs_no_pickled_class(ema):
+    state, file = Torch.ModelEMA(Torch().model, ema).state_dict(), io.BytesIO()
+    torch.save(state, file)
+    assert_identical(torch.load(io.BytesIO(file.getvalue()), weights_only=True), state)
+    extra = {PostHocEMA: ["others"], Lagging: ["state"], Summing: ["state"]}.get(type(ema), [])
+    assert list(state) == ["average", "step", *extra]
+
+
+@pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
+def test_a_length_is_chosen_afterwards(side, tmp_path):
+    ema, direct = side.ModelEMA(side.model, PostHocEMA()), side.ModelEMA(side.model, PowerEMA(0.07))
+    for step in range(1, 61):
+        train(side, ema, [step]), train(side, direct, [step])
+        if step % 10 == 0:
+            ema.snapshot(tmp_path)
+    average = du.ema.reconstruct(tmp_path, 0.07)
+    assert_close(average, direct.state_dict()["average"], rtol=1e-3)
+    chosen = (pytest.approx(side.read(direct.module)[0], rel=1e-3), 60)
+    with ema.applied(side.fill(-1), average):
+        assert side.read(side.model) == chosen
+    assert side.read(side.model) == (-1, -1)
+    ema.copy_to(side.model, average)
+    assert side.read(side.model) == chosen
+    ema.copy_to(side.model)
+    assert side.read(side.model) == side.read(ema.module) != chosen
+
+    with pytest.raises(ValueError, match=r"average\['bias'\] is missing"):
+        ema.copy_to(side.fill(-1), {k: x for k, x in average.items() if k != "bias"})
+    with pytest.raises(ValueError, match=r"average\['bias'\] has shape \(2,\)"):
+        ema.copy_to(side.model, {**average, "bias": np.ones(2)})
+    with pytest.raises(ValueError, match=r"average\['typo'\] is unexpected"):
+        ema.copy_to(side.model, {**average, "typo": np.ones(1)})
+    assert side.read(side.model) == (-1, -1)
+    with pytest.raises(TypeError, match="PostHocEMA"):
+        direct.snapshot(tmp_path)
+
+
+@pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
+def test_a_resumed_model_knows_which_snapshots_are_not_its_own(side, tmp_path):
+    ema = train(side, side.ModelEMA(side.model, PostHocEMA()), [1])
+    ema.snapshot(tmp_path)
+    saved = snapshot(ema.state_dict())
+    train(side, ema, [1000]).snapshot(tmp_path)
+    ema.load_state_dict(saved)
+    with pytest.warns(UserWarning, match="steps 2 to 2 were moved"):
+        train(side, ema, [1, 1]).snapshot(tmp_path)
+    train(side, ema, [1]).snapshot(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
+    assert du.ema.reconstruct(tmp_path, SWA())["bias"].item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
+def test_what_is_not_an_average_is_refused(side):
+    class Stateless(Lagging):
+        def init(self, params):
+            return params
+
+    for ema in (PowerEMA, "0.9", None):
+        with pytest.raises(TypeError, match="ema must be a decay, or an average"):
+            side.ModelEMA(side.model, ema)
+    with pytest.raises(TypeError, match="with an `average`, got dict"):
+        side.ModelEMA(side.model, Stateless())
