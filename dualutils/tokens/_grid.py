@@ -17,7 +17,12 @@ Grid: TypeAlias = int | tuple[int, int]
 
 
 class Regions(NamedTuple):
-    """The result of `regions`."""
+    """The result of `regions`, with a row for each of the W windows on a grid of N cells.
+
+    Attributes:
+        inside: `(W, size**2)`: the window's cells, row by row.
+        outside: `(W, N - size**2)`: the cells beside it, then those above, then those below.
+    """
 
     inside: NDArray[np.int64]
     outside: NDArray[np.int64]
@@ -40,11 +45,20 @@ def read_window(name: str, size: Any, grid: tuple[int, int]) -> int:
 
 
 def fine_indices(indices: ArrayT | HostData, grid: Grid, ratio: int = 2) -> ArrayT:
-    """The patches that cover `(..., K)` cells of `grid`, on a grid `ratio` times as fine.
+    """The patches that cover some cells of a coarse grid, on a finer one.
 
-    The result is `(..., ratio**2 * K)`: every cell's top left patch, then every cell's next one,
-    and so on. An index outside the grid raises `IndexError`; traced or on an accelerator it gives
-    negative indices, which `take` turns into NaN.
+    Args:
+        indices: `(..., K)` cells of the coarse grid.
+        grid: The coarse grid's side, or its `(height, width)`.
+        ratio: How many fine patches lie along one side of a cell.
+
+    Returns:
+        `(..., ratio**2 * K)` indices: every cell's top left patch, then every cell's next one, and
+        so on.
+
+    Raises:
+        IndexError: If an index on the host is outside the grid. Traced or on an accelerator it
+            gives negative indices, which `take` turns into NaN.
 
     >>> fine_indices([[0, 3]], grid=2).tolist()
     [[0, 10, 1, 11, 4, 14, 5, 15]]
@@ -73,9 +87,15 @@ def _fine_indices(backend: Backend, ids: Array, *, grid: tuple[int, int], ratio:
 
 
 def regions(grid: Grid, size: int) -> Regions:
-    """The cells inside and outside each `size` x `size` window, as read-only NumPy tables.
+    """The cells inside and outside each square window of a grid.
 
-    Windows are numbered row by row. `outside` is in the order of `select_region`'s `rest`.
+    Args:
+        grid: The grid's side, or its `(height, width)`.
+        size: The window's side.
+
+    Returns:
+        Two read-only NumPy tables, whose rows are the windows, numbered row by row. `outside` is in
+        the order of `select_region`'s `rest`.
 
     >>> inside, outside = regions((2, 3), 2)
     >>> inside.tolist(), outside.tolist()
@@ -88,7 +108,8 @@ def regions(grid: Grid, size: int) -> Regions:
 @functools.lru_cache(maxsize=16)
 def _regions(grid: tuple[int, int], size: int) -> Regions:
     windows = np.arange(math.prod(side - size + 1 for side in grid))[:, None]
-    tables = Regions(*window_cells(load_backend("numpy"), windows, grid, size))
+    inside, outside = window_cells(load_backend("numpy"), windows, grid, size)
+    tables = Regions(inside, np.concatenate(outside, axis=1))
     for table in tables:
         table.flags.writeable = False  # Every caller gets the same arrays.
     return tables
@@ -96,26 +117,22 @@ def _regions(grid: tuple[int, int], size: int) -> Regions:
 
 def window_cells(
     backend: Backend, windows: Array, grid: tuple[int, int], size: int
-) -> tuple[Array, Array]:
-    """The cells inside and outside each of `(B, 1)` numbered windows.
+) -> tuple[Array, list[Array]]:
+    """The cells inside each of `(B, 1)` numbered windows, and in two parts those outside.
 
     Arithmetic, as a table of all windows grows with the fourth power of the grid's side and would
     have to be brought to each device.
     """
+    xp = backend.xp
     height, width = grid
-    top, left = windows // (width - size + 1), windows % (width - size + 1)
-
-    def skipping(length: int, gap_start: Array, gap: int) -> Array:
-        kept = _count_to(backend, length - gap, windows)
-        return backend.xp.where(kept < gap_start, kept, kept + gap)
-
-    steps = _count_to(backend, size, windows)
-    row_starts = ((top + steps) * width)[:, :, None]
-    inside = row_starts + (left + steps)[:, None, :]
-    beside = row_starts + skipping(width, left, size)[:, None, :]
-    above_and_below = skipping(height * width, top * width, size * width)
-    outside = backend.xp.concat([_join_last_axes(backend, beside), above_and_below], axis=1)
-    return _join_last_axes(backend, inside), outside
+    first = windows // (width - size + 1) * width  # The first cell of the window's top row.
+    left = (windows % (width - size + 1))[:, :, None]
+    cells = _count_to(backend, height * width, windows)
+    band = xp.reshape(first + cells[: size * width], (windows.shape[0], size, width))
+    beside = xp.where(cells[: width - size] < left, band[..., : width - size], band[..., size:])
+    above, below = cells[: (height - size) * width], cells[size * width :]
+    outside = [_join_last_axes(backend, beside), xp.where(above < first, above, below)]
+    return _join_last_axes(backend, band[..., :size] + left), outside
 
 
 def _count_to(backend: Backend, stop: int, like: Array) -> Array:

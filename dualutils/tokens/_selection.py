@@ -13,14 +13,23 @@ from dualutils.tokens import _grid
 
 
 class Selection(NamedTuple, Generic[ArrayT]):
-    """Patch indices. In each row, `kept` and `rest` together hold every patch once."""
+    """Patch indices. In each row, `kept` and `rest` together hold each of the N patches once.
+
+    Attributes:
+        kept: `(B, K)`: the patches to refine, by falling attention.
+        rest: `(B, N - K)`: the others.
+    """
 
     kept: ArrayT
     rest: ArrayT
 
 
 def select_top(attention: ArrayT | HostData, keep: float) -> Selection[ArrayT]:
-    """Split `(B, N)` patches into the `ceil(keep * N)` most attended and the rest, both ranked.
+    """Split the patches into the most attended and the rest, both by falling attention.
+
+    Args:
+        attention: `(B, N)`, without class or register tokens.
+        keep: The share to keep, in (0, 1]. That is `ceil(keep * N)` patches.
 
     >>> kept, rest = select_top([[0.1, 0.4, 0.1, 0.4]], keep=0.5)
     >>> kept.tolist(), rest.tolist()
@@ -39,10 +48,17 @@ def _select_top(backend: Backend, attention: Array, *, count: int) -> Selection:
 def select_region(
     attention: ArrayT | HostData, region: int, keep: float, *, grid: _grid.Grid | None = None
 ) -> Selection[ArrayT]:
-    """Keep the top `ceil(keep * region**2)` cells of the most attended square window.
+    """Keep the most attended cells of the most attended square window.
 
-    `attention` is `(B, N)`, and `grid` defaults to the square of N cells. `rest` holds the cells
-    beside the window, the rows above it, the rows below it, and then its own leftovers, ranked.
+    Args:
+        attention: `(B, N)`, without class or register tokens.
+        region: The window's side, in cells.
+        keep: The share of the window to keep, in (0, 1]. That is `ceil(keep * region**2)` cells.
+        grid: The grid's side, or its `(height, width)`. By default, the square of N cells.
+
+    Returns:
+        The kept cells, and the rest: those beside the window, the rows above it, the rows below
+        it, and then its own leftovers by falling attention.
 
     >>> kept, rest = select_region([[0, 0, 0, 0, 1, 4, 0, 2, 3]], region=2, keep=0.75)
     >>> kept.tolist(), rest.tolist()
@@ -64,7 +80,7 @@ def _select_region(
     inside, outside = _grid.window_cells(backend, best, grid, region)
     order = backend.top_indices(backend.take_along(attention, inside), region * region)
     ranked = backend.take_along(inside, order)
-    return Selection(ranked[:, :count], backend.xp.concat([outside, ranked[:, count:]], axis=1))
+    return Selection(ranked[:, :count], backend.xp.concat([*outside, ranked[:, count:]], axis=1))
 
 
 def _window_sums(backend: Backend, attention: Array, grid: tuple[int, int], region: int) -> Array:

@@ -13,10 +13,17 @@ from dualutils._core.types import Array, ArrayT, HostData
 def class_attention(
     layers: Iterable[ArrayT | HostData], *, momentum: float = 0.99, prefix: int = 1
 ) -> ArrayT:
-    """The class token's attention to each patch, `(B, T - prefix)`, averaged over the layers.
+    """The class token's attention to each patch, averaged over the heads and the layers.
 
-    `layers` holds `(B, heads, T, T)` maps, first layer first. From zero, each moves the result by
-    `A = momentum * A + (1 - momentum) * map`, so a momentum of 0 gives the last layer alone.
+    Args:
+        layers: A `(B, heads, T, T)` attention map for each layer, first layer first.
+        momentum: From zero, each layer moves the result by
+            `A = momentum * A + (1 - momentum) * map`. So 0 gives the last layer alone.
+        prefix: How many class and register tokens come before the patches. The class token is
+            the first.
+
+    Returns:
+        `(B, T - prefix)`, in float32 or wider.
 
     >>> one_head = [[0.0, 0.25, 0.75], [1.0, 0.0, 0.0], [1.0, 0.0, 0.0]]
     >>> class_attention([[[one_head]]], momentum=0.5).tolist()
@@ -58,7 +65,14 @@ def _class_attention(backend: Backend, maps: list[Array], *, momentum: float, pr
 
 
 def confident(logits: ArrayT | HostData, threshold: float | Array) -> ArrayT:
-    """Whether the top probability of `(..., C)` logits is at least `threshold`. NaN is not.
+    """Whether each sample's top probability is at least a threshold. NaN is not.
+
+    Args:
+        logits: `(..., C)`.
+        threshold: A probability, as a number or a scalar array.
+
+    Returns:
+        `(...)` booleans.
 
     >>> confident([[4.0, 0.0], [0.1, 0.0]], 0.9).tolist()
     [True, False]
@@ -83,10 +97,14 @@ def _confident(backend: Backend, logits: Array, threshold: Array) -> Array:
 
 
 def smoothness_loss(maps: ArrayT | HostData) -> ArrayT:
-    """The mean absolute difference between neighbours: `(B, A, C, H, W)` maps give `(B, C)`.
+    """The mean absolute difference between neighbouring cells.
 
-    It is averaged over A and over four directions: across, down and both diagonals. A direction
-    with no neighbours adds 0.
+    Args:
+        maps: `(B, A, C, H, W)`. Neighbours lie along H and W.
+
+    Returns:
+        `(B, C)`, averaged over A and over four directions: across, down and both diagonals. A
+        direction with no neighbours adds 0.
 
     >>> smoothness_loss([[[[[0.0, 1.0], [0.0, 1.0]]]]]).tolist()
     [[0.75]]

@@ -10,10 +10,19 @@ from dualutils._core.types import Array, ArrayT, HostData
 
 
 def take(tokens: ArrayT | HostData, indices: Array, *, prefix: int = 0) -> ArrayT:
-    """Gather `(B, K, ...)` from `(B, N, ...)` tokens by `(B, K)` indices, differentiably.
+    """Gather each sample's own tokens, differentiably.
 
-    Indices start after the `prefix` class or register tokens. One that is out of range raises
-    `IndexError`; traced or on an accelerator it gives a token of NaN (of 0, for integer tokens).
+    Args:
+        tokens: `(B, prefix + N, ...)`.
+        indices: `(B, K)`, in [0, N).
+        prefix: How many class and register tokens to skip.
+
+    Returns:
+        `(B, K, ...)`, in the tokens' dtype.
+
+    Raises:
+        IndexError: If an index on the host is out of range. Traced or on an accelerator it gives a
+            token of NaN (of 0, for integer tokens).
 
     >>> take([[99, 10, 11, 12], [99, 20, 21, 22]], [[2, 0], [1, 1]], prefix=1).tolist()
     [[12, 10], [21, 21]]

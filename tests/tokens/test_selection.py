@@ -199,3 +199,13 @@ def test_bad_grid_arguments():
         fine_indices([[0]], 3, 0)
     with pytest.raises(TypeError, match="indices must have a dtype that is integer"):
         fine_indices([[0.0]], 3)
+
+
+def test_operations_of_select_region_on_an_accelerator(gpu):
+    import torch
+
+    from support.gpu import costs
+
+    attention = torch.rand(4, 49).to(gpu)
+    launches = costs(lambda: select_region(attention, 5, 0.8)).launches
+    assert len(launches) <= 27, launches

@@ -1,3 +1,4 @@
+import importlib
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ from scipy.special import softmax
 import dualutils as du
 from dualutils.tokens import class_attention, confident, smoothness_loss
 from support.reference import reference_cases
+from support.runner import assert_close
 
 LAYERS = softmax(np.random.default_rng(0).normal(size=(3, 2, 4, 6, 6)), axis=-1)
 
@@ -98,3 +100,13 @@ def test_smoothness_shapes(eager):
     eager.check(smoothness_loss(eager.array(np.zeros((0, 2, 3, 4, 4)))), np.zeros((0, 3)))
     with pytest.raises(ValueError, match=r"maps must have shape \(B, A, C, H, W\)"):
         smoothness_loss(eager.array(np.zeros((2, 3, 4, 4))))
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_vmap_gives_each_sample_the_gradient_of_its_smoothness(backend):
+    framework = importlib.import_module(backend)
+    grad = framework.func.grad if backend == "torch" else framework.grad
+    values = np.random.default_rng(0).integers(0, 3, (2, 1, 2, 3, 3))
+    maps = du.asarray(values, backend=backend, dtype="float32")
+    each = framework.vmap(grad(lambda one: smoothness_loss(one[None]).sum()))(maps)
+    assert_close(each, grad(lambda batch: smoothness_loss(batch).sum())(maps))
