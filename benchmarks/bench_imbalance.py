@@ -61,12 +61,13 @@ def apply_row(backend: str, device: str) -> Row:
 class Observer:
     """Observes one batch over and over, as an epoch would."""
 
-    def __init__(self, rows: int, backend: str, device: str) -> None:
+    def __init__(self, rows: int, backend: str, device: str, bins: int = BINS) -> None:
+        self.fds = du.imbalance.FDS(np.linspace(0, BINS, bins + 1), WINDOW)
         self.batch = make_batch(rows, backend, device)
-        self.state = FDS.init(WIDTH, like=self.batch[0])
+        self.state = self.fds.init(WIDTH, like=self.batch[0])
 
     def __call__(self) -> Any:
-        self.state = FDS.observe(self.state, *self.batch, donate=True)
+        self.state = self.fds.observe(self.state, *self.batch, donate=True)
         return self.state.squares
 
 
@@ -111,6 +112,14 @@ def observe_rows(backend: str, device: str) -> Iterator[Row]:
         observer,
         {"variance without bins": lambda: variance(x, 0)},
         tenfold=Observer(10 * ROWS, backend, device),
+        at_most=2,
+    )
+    yield compare(
+        "FDS.observe, 64 rows, 5,000 bins",
+        backend,
+        Observer(64, backend, device, bins=5000),
+        {"in 100 bins": Observer(64, backend, device)},
+        at_most=1.5,
     )
 
 

@@ -1,5 +1,7 @@
 """Reading and writing by index; `dualutils._core.protocol.rows` has the hooks."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -9,6 +11,7 @@ from dualutils_jax.arrays import as_index
 __all__ = [
     "add_product",
     "add_rows",
+    "constant",
     "find_bins",
     "last_positions",
     "put_rows",
@@ -16,6 +19,8 @@ __all__ = [
     "take_per_sample",
     "take_rows",
 ]
+
+_FEW_COMPARISONS = 2**19
 
 
 def take_along(x: Array, ids: Array) -> Array:
@@ -39,7 +44,14 @@ def take_per_sample(x: Array, ids: Array) -> Array:
     return jax.vmap(take_rows)(x, ids)
 
 
+def constant(values: tuple[float, ...], like: Array, copies: dict[Any, Array]) -> Array:
+    # Formulas are compiled, and a program carries its own constants.
+    return jnp.asarray(values, jnp.float32)
+
+
 def find_bins(edges: Array, x: Array) -> Array:
+    if edges.size * x.size <= _FEW_COMPARISONS:  # One kernel, where a search has one for each step.
+        return as_index(jnp.searchsorted(edges, x, side="right", method="compare_all"))
     # Or XLA would run the first step of every label's search at compile time, which takes seconds.
     edges = jax.lax.optimization_barrier(edges)
     return as_index(jnp.searchsorted(edges, x, side="right", method="scan_unrolled"))

@@ -9,6 +9,7 @@ from dualutils_numpy.arrays import writable
 __all__ = [
     "add_product",
     "add_rows",
+    "constant",
     "find_bins",
     "last_positions",
     "put_rows",
@@ -40,6 +41,12 @@ def add_rows(table: Any, ids: Any, rows: Any) -> Any:
 
 def take_per_sample(x: Any, ids: Any) -> Any:
     return x[np.arange(x.shape[0])[:, None], ids]
+
+
+def constant(values: tuple[float, ...], like: Any, copies: dict[Any, Any]) -> Any:
+    if "numpy" not in copies:
+        copies["numpy"] = np.asarray(values, np.float32)
+    return copies["numpy"]
 
 
 def find_bins(edges: Any, x: Any) -> Any:

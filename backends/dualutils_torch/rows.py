@@ -1,11 +1,14 @@
 """Reading and writing by index; `dualutils._core.protocol.rows` has the hooks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 __all__ = [
     "add_product",
     "add_rows",
+    "constant",
     "find_bins",
     "last_positions",
     "put_rows",
@@ -43,6 +46,15 @@ def take_per_sample(x: Tensor, ids: Tensor) -> Tensor:
     # index_select copies whole rows, where gather and indexing go element by element.
     rows = x.flatten(0, 1).index_select(0, (ids + samples * x.shape[1]).flatten())
     return rows.view(*ids.shape, *x.shape[2:])
+
+
+def constant(values: tuple[float, ...], like: Tensor, copies: dict[Any, Tensor]) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=torch.float32, device=like.device)
+    key = like.device, type(like)  # A tracer's fake tensor must not serve a later, real call.
+    if key not in copies:
+        copies[key] = torch.tensor(values, dtype=torch.float32, device=like.device)
+    return copies[key]
 
 
 def find_bins(edges: Tensor, x: Tensor) -> Tensor:

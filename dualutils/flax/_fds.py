@@ -1,38 +1,104 @@
 """Feature distribution smoothing as an NNX layer."""
 
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
 from dualutils._core import validation
 from dualutils._core.types import Across, Array
 from dualutils.flax._stateful import StatefulModule
-from dualutils.imbalance._fds import FDS, FDSState, require_labels
+from dualutils.imbalance import _layers
+from dualutils.imbalance._fds import FDS, FDSState
+
+_REMEDY = "Run the model over the training set inside `with layer.statistics_pass():`"
 
 
 class FDSLayer(StatefulModule[FDSState]):
-    """Observes and calibrates features in training, and is the identity after `eval()`.
+    """Calibrates features in training, and is the identity after `eval()`.
 
-    >>> layer = FDSLayer(FDS(edges=[0, 1, 2], window=[0.5, 1.0, 0.5]), feature_dim=1)
+    Args:
+        fds: The settings.
+        feature_dim: The width D of the features.
+        across: Under `pmap` or `shard_map`, the name of the batch's axis.
+        online: Whether training steps gather the statistics, for `end_epoch`. For the paper's
+            procedure, pass False and make a `statistics_pass` after each epoch.
+
+    >>> layer = FDSLayer(FDS(edges=[0, 1, 2], window=[0.5, 1.0, 0.5]), 1, online=False)
     >>> features, labels = [[0.0], [2.0], [8.0], [10.0]], [0.1, 0.7, 1.2, 1.9]
-    >>> _ = layer(features, labels)
-    >>> layer.end_epoch()
+    >>> with layer.statistics_pass():
+    ...     _ = layer(features, labels)
     >>> layer(features, labels).tolist()
     [[4.0], [6.0], [4.0], [6.0]]
     """
 
-    def __init__(self, fds: FDS, feature_dim: int, *, across: Across = None) -> None:
+    # Layers that 0.1.0 pickled have neither of their own.
+    online = True
+    _in_pass = False
+
+    def __init__(
+        self, fds: FDS, feature_dim: int, *, across: Across = None, online: bool = True
+    ) -> None:
         validation.require_type("fds", fds, FDS)
         super().__init__(fds.init(feature_dim), across)
         self.fds, self.feature_dim = fds, feature_dim
+        self.online, self._in_pass = validation.flag("online", online), False
 
     def __call__(self, features: Array, labels: Array = None, *, mask: Array = None) -> Array:
-        """Calibrate `(..., feature_dim)` features. Labels are needed only in training."""
-        if self.deterministic:
+        """Calibrate the features, and observe them if the layer is online or in a pass.
+
+        Args:
+            features: `(..., D)`.
+            labels: `(...)` or `(..., 1)`. Evaluation needs none.
+            mask: Booleans over the leading axes of `(...)`. Where it is false, rows pass through
+                and are not observed.
+
+        Returns:
+            `(..., D)` features in their own dtype.
+        """
+        if self.deterministic and not self._in_pass:
             return features
-        require_labels(labels)
-        state = self.fds.observe(
-            self.state, features, labels, mask=mask, donate=True, across=self.across
+        _layers.require_labels(labels)
+        if not (self.online or self._in_pass):
+            return self.fds.apply(self.state, features, labels, mask=mask)
+        calibrated, state = _layers.step(
+            self.fds,
+            self.state,
+            features,
+            labels,
+            mask,
+            in_pass=self._in_pass,
+            across=self.across,
+            donate=True,
         )
         self._store(state)
-        return self.fds.apply(state, features, labels, mask=mask)
+        return calibrated
+
+    @contextlib.contextmanager
+    def statistics_pass(self) -> Iterator[None]:
+        """The paper's procedure: run the model over the training set, with labels, in this block.
+
+        The layer observes the features that it has calibrated, in either mode. Only these count,
+        and not what was observed before. The block's end ends the epoch, and waits for the device.
+
+        Raises:
+            RuntimeError: If the layer observed nothing in the block.
+        """
+        self._store(_layers.without_this_epoch(self.state))
+        self._in_pass = True
+        try:
+            yield
+        finally:
+            self._in_pass = False
+        tally = self.state.tally
+        if not (isinstance(tally, jax.core.Tracer) or tally.any()):
+            raise RuntimeError(
+                "FDSLayer observed nothing in statistics_pass(). Call the model that holds this "
+                "layer on the training batches, with their labels, inside the block. If you use "
+                "nnx.split or nnx.cached_partial, call that inside the block too"
+            )
+        self.end_epoch()
 
     def end_epoch(self) -> None:
         """Calibrate from now on with what has been observed so far. Never communicates."""
-        self._store(self.fds.end_epoch(self.state))
+        self._store(_layers.end_epoch(self.fds, self.state, online=self.online, remedy=_REMEDY))

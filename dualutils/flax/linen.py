@@ -7,15 +7,25 @@ import jax.numpy as jnp
 
 from dualutils._core import validation
 from dualutils._core.types import Across, Array
-from dualutils.imbalance._fds import FDS, FDSState, require_labels
+from dualutils.imbalance import _layers
+from dualutils.imbalance._fds import FDS, FDSState
 
 __all__ = ["FDSLayer"]
 
 _COLLECTION = "fds"
+_REMEDY = 'Apply the model to the training set with mutable="fds", and keep what it returns'
 
 
 class FDSLayer(nn.Module):
-    """Observes and calibrates features when the "fds" collection is mutable; else the identity.
+    """Calibrates features in training, and observes them while the "fds" collection is mutable.
+
+    Attributes:
+        fds: The settings.
+        feature_dim: The width D of the features.
+        across: Under `pmap` or `shard_map`, the name of the batch's axis.
+        online: Whether training steps gather the statistics. For the paper's procedure, pass False
+            and leave "fds" immutable in training. After each epoch, apply the model to the training
+            set with "fds" mutable, which observes the calibrated features, and then `end_epoch`.
 
     >>> import jax
     >>> layer = FDSLayer(FDS(edges=[0, 1, 2], window=[0.5, 1.0, 0.5]), feature_dim=1)
@@ -30,9 +40,11 @@ class FDSLayer(nn.Module):
     fds: FDS
     feature_dim: int
     across: Across = dataclasses.field(default=None, kw_only=True)
+    online: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         validation.require_type("fds", self.fds, FDS)
+        validation.flag("online", self.online)
         super().__post_init__()
 
     def __call__(
@@ -43,26 +55,52 @@ class FDSLayer(nn.Module):
         mask: Array = None,
         deterministic: bool | None = None,
     ) -> Array:
-        """Calibrate `(..., feature_dim)` features. Labels are needed only in training.
+        """Calibrate the features, and observe them if the "fds" collection is mutable.
 
-        `deterministic` chooses evaluation or training outright, as it does for `nn.Dropout`.
+        Args:
+            features: `(..., D)`.
+            labels: `(...)` or `(..., 1)`. Evaluation needs none.
+            mask: Booleans over the leading axes of `(...)`. Where it is false, rows pass through
+                and are not observed.
+            deterministic: True for evaluation, where the layer is the identity, and False for
+                training, as for `nn.Dropout`. None trains if "fds" is mutable. With `online=False`
+                it is not mutable in a training step, which must therefore say False.
+
+        Returns:
+            `(..., D)` features in their own dtype.
         """
         if self.is_initializing():
             self._store(self._load())
             return features
+        mutable = self.is_mutable_collection(_COLLECTION)
         if deterministic is None:
-            deterministic = not self.is_mutable_collection(_COLLECTION)
+            if not (self.online or mutable or labels is None):
+                raise ValueError(
+                    "FDSLayer with online=False cannot tell a training step from evaluation. "
+                    "Pass it deterministic=False in training, and True in evaluation"
+                )
+            deterministic = not mutable
         if deterministic:
             return features
-        require_labels(labels)
-        # Linen's apply is pure, so the caller's variables are not donated.
-        state = self.fds.observe(self._load(), features, labels, mask=mask, across=self.across)
+        _layers.require_labels(labels)
+        if not (self.online or mutable):
+            return self.fds.apply(self._load(), features, labels, mask=mask)
+        calibrated, state = _layers.step(
+            self.fds,
+            self._load(),
+            features,
+            labels,
+            mask,
+            in_pass=not self.online,
+            across=self.across,
+            donate=False,  # Linen's apply is pure, so the caller's variables must stay.
+        )
         self._store(state)
-        return self.fds.apply(state, features, labels, mask=mask)
+        return calibrated
 
     def end_epoch(self) -> None:
         """Calibrate from now on with what has been observed so far. Never communicates."""
-        self._store(self.fds.end_epoch(self._load()))
+        self._store(_layers.end_epoch(self.fds, self._load(), online=self.online, remedy=_REMEDY))
 
     def _load(self) -> FDSState:
         if self.is_initializing():

@@ -6,6 +6,7 @@ and Wang and Wang, "Variational Imbalanced Regression: Fair Uncertainty Quantifi
 Probabilistic Smoothing", NeurIPS 2023.
 """
 
+from dualutils.imbalance._bins import bin_edges
 from dualutils.imbalance._calibration import calibrate_mean_var, calibrate_mean_var_bayes
 from dualutils.imbalance._errors import shot_metrics, weighted_loss
 from dualutils.imbalance._fds import FDS, FDSState
@@ -15,6 +16,7 @@ from dualutils.imbalance._window import kernel_window
 __all__ = [
     "FDS",
     "FDSState",
+    "bin_edges",
     "calibrate_mean_var",
     "calibrate_mean_var_bayes",
     "kernel_window",

@@ -1,14 +1,93 @@
-"""Sorting labels into bins. A row that belongs to none goes to a spare bin after the last."""
+"""Choosing bins, and sorting labels into them."""
 
-from typing import Any
+import math
+import warnings
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dualutils._core import validation
 from dualutils._core.backends import backend_of, load_backend
+from dualutils._core.dispatch import dispatch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
+
+_MOST_AUTO_BINS = 200
+_TOLERATED_OUTSIDE = 0.25
+
+
+class Bins:
+    """Checked edges, as a formula's setting. A step neither uploads them nor hashes them anew."""
+
+    def __init__(self, edges: Any) -> None:
+        self.edges = read_edges(edges)
+        self.size, self.inner = len(self.edges) - 1, self.edges[1:-1]
+        self.copies: dict[Any, Array] = {}
+        self._hash = hash(self.edges)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, Bins) and other.edges == self.edges)
+
+
+def bin_edges(labels: Array, bins: int | Literal["auto"] = "auto") -> NDArray[np.float64]:
+    """Edges of equal bins that cover the labels. They are a setting, so always NumPy.
+
+    Args:
+        labels: The training labels, of any shape. Infinite ones are left to join the end bins.
+        bins: How many bins, or "auto" for at most 200. That gives whole-number labels a bin for
+            each number, or for each few where they span more than 200. For other labels it is the
+            larger of Freedman and Diaconis's count and Sturges's.
+
+    Returns:
+        The `(bins + 1,)` rising edges, in float64.
+
+    Raises:
+        ValueError: If a label is NaN or none is finite, or if float32 cannot tell the edges apart.
+
+    >>> bin_edges([3, 4, 4, 6]).tolist()
+    [2.5, 3.5, 4.5, 5.5, 6.5]
+    >>> bin_edges([0.0, 0.3, 1.0], bins=4).tolist()
+    [0.0, 0.25, 0.5, 0.75, 1.0]
+    """
+    if isinstance(bins, str):
+        validation.choice("bins", bins, ("auto",))
+    else:
+        bins = validation.integer("bins", bins)
+    backend, (array,) = dispatch(labels=labels)
+    validation.require_real(backend, "labels", array)
+    values = backend.to_numpy(array).astype(np.float64).reshape(-1)
+    require_no_nan(load_backend("numpy"), "labels", values)
+    values = values[np.isfinite(values)]
+    if not len(values):
+        raise ValueError("labels must hold at least one finite number, got none")
+    low, high = values.min(), values.max()
+    if isinstance(bins, str) and (values == np.round(values)).all():
+        # With a whole width, every bin holds as many of the possible labels.
+        width = math.ceil((high - low + 1) / _MOST_AUTO_BINS)
+        edges = low - 0.5 + width * np.arange((high - low) // width + 2)
+    else:
+        margin = 0.5 if low == high else 0
+        count = _count_by_spread(values) if isinstance(bins, str) else bins
+        edges = np.linspace(low - margin, high + margin, count + 1)
+    if _first_not_rising(edges) is not None:
+        raise ValueError(
+            f"labels from {low} to {high} are too close together for {len(edges) - 1} bins in "
+            "float32. Subtract their mean first, or pass fewer bins"
+        )
+    return np.asarray(edges, np.float64)
+
+
+def _count_by_spread(values: NDArray[np.float64]) -> int:
+    # NumPy's own "auto" has no upper limit in some releases, so one outlier can exhaust memory.
+    low, lower, upper, high = np.percentile(values, [0, 25, 75, 100])
+    count = math.log2(len(values)) + 1 if low < high else 1
+    if lower < upper:
+        count = max(count, (high - low) * len(values) ** (1 / 3) / (2 * (upper - lower)))
+    return math.ceil(min(count, _MOST_AUTO_BINS))
 
 
 def read_vector(name: str, values: Any) -> NDArray[np.float64]:
@@ -26,16 +105,43 @@ def read_edges(edges: Any) -> tuple[float, ...]:
     values = read_vector("edges", edges)
     if len(values) < 2:
         raise ValueError(f"edges must hold at least 2 numbers, for one bin, got {len(values)}")
-    with np.errstate(over="ignore"):
-        narrow = values.astype(np.float32)
-    rising = narrow[:-1] < narrow[1:]
-    if not rising.all():
-        i = int(rising.argmin())
+    if (i := _first_not_rising(values)) is not None:
         raise ValueError(
             f"edges must increase, as float32 numbers, got edges[{i}] = {values[i]} and "
             f"edges[{i + 1}] = {values[i + 1]}"
         )
     return tuple(values.tolist())
+
+
+def _first_not_rising(edges: NDArray[Any]) -> int | None:
+    with np.errstate(over="ignore"):
+        narrow = edges.astype(np.float32)
+    rising = narrow[:-1] < narrow[1:]
+    return None if rising.all() else int(rising.argmin())
+
+
+def warn_if_edges_miss(name: str, labels: NDArray[Any] | None, bins: Bins, stacklevel: int) -> None:
+    """Edges on another scale than the labels raise no error, since the end bins take the rest."""
+    if labels is None or labels.size == 0 or bins.size == 1:
+        return
+    with np.errstate(over="ignore"):
+        values, edges = labels.astype(np.float32, copy=False), np.asarray(bins.edges, np.float32)
+    low, high = values.min(), values.max()
+    first, last = np.searchsorted(edges[1:-1], [low, high], side="right")
+    beyond = low < edges[0] or high > edges[-1]
+    outside = np.mean((values < edges[0]) | (values > edges[-1])) if beyond else 0
+    if outside > _TOLERATED_OUTSIDE:
+        problem = f"{outside:.0%} of {name} lie outside the edges, and join the end bins"
+    elif first == last and low < high:
+        problem = f"all {name} lie in one of the {bins.size} bins"
+    else:
+        return
+    warnings.warn(
+        f"{problem}, so rare labels cannot be told from common ones. The labels run from {low:g} "
+        f"to {high:g}, and the edges from {edges[0]:g} to {edges[-1]:g}. "
+        f"Use edges=dualutils.imbalance.bin_edges({name})",
+        stacklevel=stacklevel + 1,
+    )
 
 
 def require_no_nan(backend: Backend, name: str, labels: Any, mask: Any = None) -> None:
@@ -51,14 +157,21 @@ def require_no_nan(backend: Backend, name: str, labels: Any, mask: Any = None) -
         raise ValueError(f"{name} must not be NaN, got NaN at position {position}")
 
 
-def assign(backend: Backend, labels: Array, edges: tuple[float, ...], mask: Array = None) -> Array:
-    """Each label's bin, flattened. NaN and masked labels get the spare one, `len(edges) - 1`."""
+def find(backend: Backend, labels: Array, bins: Bins, mask: Array = None) -> tuple[Array, Array]:
+    """Each label's bin, flattened, and whether it counts: NaN and masked labels do not."""
     xp = backend.xp
     labels = xp.astype(backend.stop_gradient(labels), xp.float32, copy=False)
-    inner = backend.adopt("edges", np.asarray(edges[1:-1], np.float32), labels)
+    ids = backend.find_bins(backend.constant(bins.inner, labels, bins.copies), labels)
     counted = labels == labels if mask is None else (labels == labels) & mask
-    ids = xp.where(counted, backend.find_bins(inner, labels), len(edges) - 1)
-    return ids if ids.ndim == 1 else xp.reshape(ids, (-1,))
+    if ids.ndim == 1:
+        return ids, counted
+    return xp.reshape(ids, (-1,)), xp.reshape(counted, (-1,))
+
+
+def assign(backend: Backend, labels: Array, bins: Bins, mask: Array = None) -> Array:
+    """Each label's bin, flattened. Those that do not count get a spare bin, after the last."""
+    ids, counted = find(backend, labels, bins, mask)
+    return backend.xp.where(counted, ids, bins.size)
 
 
 def count(backend: Backend, ids: Array, bins: int) -> Array:

@@ -26,10 +26,20 @@ def calibrate_mean_var(
     v2: Array,
     clip: tuple[float, float] = (0.1, 10.0),
 ) -> ArrayT:
-    """Move `(..., D)` features from the `(D,)` statistics (m1, v1) to (m2, v2).
+    """Move features from one mean and variance to another: `(x - m1) * sqrt(v2 / v1) + m2`.
 
-    The result is `(x - m1) * sqrt(f) + m2`, with `f = v2 / v1` clamped to `clip`. A column whose
-    `v1` is 0 passes through, and all do if `v1` sums to less than 1e-10.
+    A column whose `v1` is 0 passes through, and all do if `v1` sums to less than 1e-10.
+
+    Args:
+        features: `(..., D)`.
+        m1: Their `(D,)` mean.
+        v1: Their `(D,)` variance.
+        m2: The `(D,)` mean to move to.
+        v2: The `(D,)` variance to move to.
+        clip: The `(low, high)` bounds of `v2 / v1`.
+
+    Returns:
+        `(..., D)` features in their own float dtype, differentiable in every array.
 
     >>> calibrate_mean_var([[3.0]], m1=[1.0], v1=[4.0], m2=[0.0], v2=[1.0]).tolist()
     [[1.0]]
@@ -47,11 +57,21 @@ def calibrate_mean_var_bayes(
     v2: Array,
     clip: tuple[float, float] = (0.1, 10.0),
 ) -> ArrayT:
-    """`calibrate_mean_var` for features that are distributions: means u, then variances s.
+    """`calibrate_mean_var` for features that are distributions.
 
-    Each `m` is `[M | Q]`, the mean and its variance, and V is the first half of each `v`. With
-    `f = V2 / V1` clamped, u becomes `(u - M1) * sqrt(f) + M2` and s `(s + Q1) * sqrt(f) + Q2`.
-    Where `V1` is 0, both pass through.
+    With `f = V2 / V1` clamped, a mean u becomes `(u - M1) * sqrt(f) + M2`, and a variance s becomes
+    `(s + Q1) * sqrt(f) + Q2`. Where `V1` is 0, both pass through.
+
+    Args:
+        features: `(..., 2 * H)`: H means u, and then their H variances s.
+        m1: `(2 * H,)`: the features' mean M1, and then that mean's own variance Q1.
+        v1: `(2 * H,)`, of which the first half is the features' variance V1. The rest is unused.
+        m2: As `m1`, the M2 and Q2 to move to.
+        v2: As `v1`, the V2 to move to.
+        clip: The `(low, high)` bounds of f.
+
+    Returns:
+        `(..., 2 * H)` features in their own float dtype, differentiable in every array.
 
     >>> calibrate_mean_var_bayes([[3.0, 1.0]], [1, 1], [4, 0], [0, 2], [1, 0]).tolist()
     [[1.0, 3.0]]

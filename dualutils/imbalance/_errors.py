@@ -15,8 +15,6 @@ from dualutils.imbalance import _bins
 
 LossKind: TypeAlias = Literal["l1", "mse", "huber", "focal_l1", "focal_mse"]
 
-_MANY_ABOVE, _FEW_BELOW = 100, 20
-
 
 def weighted_loss(
     predictions: ArrayT | HostData,
@@ -28,8 +26,16 @@ def weighted_loss(
 ) -> ArrayT:
     """The mean of `weights * loss`, with one prediction, target and weight for each sample.
 
-    `kind` is "l1", "mse", "huber" (with a threshold of 1), or "focal_l1" or "focal_mse", which
-    multiply the loss of an error e by `2 * sigmoid(0.2 * |e|) - 1`.
+    Args:
+        predictions: Of any shape S, or `(*S, 1)`. The loss is differentiable in them.
+        targets: Of shape S or `(*S, 1)`. They are matched to the predictions, never broadcast.
+        weights: Of shape S or `(*S, 1)`, as from `lds_weights`. None weighs all alike.
+        kind: "l1", "mse", "huber" (with a threshold of 1), or "focal_l1" or "focal_mse", which
+            multiply the loss of an error e by `2 * sigmoid(0.2 * |e|) - 1`.
+        mask: Booleans over the leading axes of S, true for the samples that count.
+
+    Returns:
+        A scalar in float32, or in float64 if an argument is. A loss over no samples is 0.
 
     >>> float(weighted_loss([[1.0], [5.0]], [2.0, 2.0], weights=[3.0, 1.0]))
     3.0
@@ -73,18 +79,35 @@ def _weighted_loss(
 
 
 def shot_metrics(
-    predictions: Array, targets: Array, train_labels: Array, edges: Array
+    predictions: Array,
+    targets: Array,
+    train_labels: Array,
+    edges: Array,
+    *,
+    thresholds: tuple[int, int] = (20, 100),
 ) -> dict[str, dict[str, float]]:
-    """Errors over "all" samples, and over those whose bins are "many", "medium" or "few"-shot.
+    """Errors over all samples, and over those whose labels were common or rare in training.
 
-    A bin is many-shot with more than 100 training labels, and few-shot with fewer than 20. Each
-    group has "mae", "mse", "gmean" (the geometric mean of the absolute errors) and "count", as
-    Python numbers; the errors of an empty group are NaN. Waits for the device.
+    It waits for the device, and warns as `lds_weights` does if the edges miss the training labels.
+
+    Args:
+        predictions: Of any shape S, or `(*S, 1)`.
+        targets: Of shape S or `(*S, 1)`.
+        train_labels: The labels of the whole training set, of any shape.
+        edges: The `(bins + 1,)` rising edges, as from `bin_edges`.
+        thresholds: A bin is few-shot with fewer training labels than the first, many-shot with
+            more than the second, and otherwise medium-shot.
+
+    Returns:
+        For each of "all", "many", "medium" and "few", a dict of Python numbers: "mae", "mse",
+        "gmean" (the geometric mean of the absolute errors) and "count". The errors of an empty
+        group are NaN.
 
     >>> shot_metrics([1.5, 5.5], [0.5, 1.5], [0.5] * 101, edges=[0, 1, 2])["few"]
     {'mae': 4.0, 'mse': 16.0, 'gmean': 4.0, 'count': 1}
     """
-    limits = _bins.read_edges(edges)
+    bins = _bins.Bins(edges)
+    few_below, many_above = _read_thresholds(thresholds)
     backend, (predictions, targets, train_labels) = dispatch(
         predictions=predictions, targets=targets, train_labels=train_labels
     )
@@ -96,17 +119,25 @@ def shot_metrics(
     host = load_backend("numpy")
     _bins.require_no_nan(host, "targets", targets)
     _bins.require_no_nan(host, "train_labels", train_labels)
+    _bins.warn_if_edges_miss("train_labels", train_labels, bins, stacklevel=2)
     with np.errstate(all="ignore"):  # An exact prediction has a log of -inf, and a gmean of 0.
-        counts = _bins.count(host, _bins.assign(host, train_labels, limits), len(limits) - 1)
-        shots = counts[_bins.assign(host, targets, limits)]
+        counts = _bins.count(host, _bins.assign(host, train_labels, bins), bins.size)
+        shots = counts[_bins.assign(host, targets, bins)]
         errors = np.abs(predictions - targets)
-        many, few = shots > _MANY_ABOVE, shots < _FEW_BELOW
+        many, few = shots > many_above, shots < few_below
         return {
             "all": _summarise(errors),
             "many": _summarise(errors[many]),
             "medium": _summarise(errors[~many & ~few]),
             "few": _summarise(errors[few]),
         }
+
+
+def _read_thresholds(thresholds: Any) -> tuple[int, int]:
+    if not isinstance(thresholds, (tuple, list)) or len(thresholds) != 2:
+        raise TypeError(f"thresholds must be a pair of counts (few, many), got {thresholds!r}")
+    few = validation.integer("thresholds[0]", thresholds[0], 0)
+    return few, validation.integer("thresholds[1]", thresholds[1], few)
 
 
 def _summarise(errors: NDArray[Any]) -> dict[str, float]:
@@ -121,6 +152,7 @@ def _pair(backend: Backend, predictions: Array, targets: Array) -> tuple[Array, 
     """Match `(N,)` with `(N, 1)`, which would otherwise broadcast to N x N errors."""
     validation.require_real(backend, "predictions", predictions)
     validation.require_real(backend, "targets", targets)
-    if predictions.ndim > 1 and predictions.shape[-1] == 1:
+    # Inside vmap, a sample's prediction is (1,) and its target a scalar.
+    if tuple(predictions.shape[-1:]) == (1,) and (predictions.ndim > 1 or targets.ndim == 0):
         predictions = predictions[..., 0]
     return predictions, validation.per_sample("targets", targets, tuple(predictions.shape))

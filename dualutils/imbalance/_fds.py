@@ -2,31 +2,43 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from dualutils._core import collectives, states, tallies, validation
 from dualutils._core.dispatch import dispatch, formula
-from dualutils._core.moments import Moments, divide, merge, sizes
+from dualutils._core.moments import Moments, merge, sizes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, ArrayT, HostData, Replicas
-from dualutils.imbalance import _bins, _calibration, _moments, _window
+from dualutils.imbalance import _bins, _calibration, _moments, _smoothing, _window
 
 
 class FDSState(NamedTuple):
-    """What `FDS` has observed in this epoch, and what it has kept from earlier ones."""
+    """What `FDS` has observed in this epoch, and what it has kept from earlier ones.
 
-    # This epoch: the fields of `Moments`.
+    The first four fields are this epoch's. Only `end_epoch` changes the others.
+
+    Attributes:
+        tally: `(2, bins)`: each bin's count of rows, as a high and a low digit.
+        origin: `(bins, D)`: a point among each bin's rows.
+        offset: `(bins, D)`: each bin's mean, less its origin.
+        squares: `(bins, D)`: the sums of squared distances from the mean.
+        seen: `(bins,)`: whether a bin has had rows in a finished epoch.
+        running_mean: `(bins, D)`: the running mean over the finished epochs.
+        running_var: `(bins, D)`: the running variance; half as wide if probabilistic.
+        scale: `(bins + 1, D)`: what `apply` multiplies by. The last row is for masked samples.
+        shift: `(bins + 1, D)`: what `apply` then adds.
+    """
+
     tally: Array
     origin: Array
     offset: Array
     squares: Array
-    # Earlier epochs. Only `end_epoch` changes these.
     seen: Array
     running_mean: Array
     running_var: Array
-    scale: Array  # These two end with an identity row, for the spare bin.
+    scale: Array
     shift: Array
 
 
@@ -34,9 +46,16 @@ class FDSState(NamedTuple):
 class FDS:
     """Calibrates features from their label bin's statistics to those smoothed over nearby bins.
 
-    In each training step, `observe` the features and `apply` to them; after each epoch, call
-    `end_epoch`. `momentum` weighs earlier epochs, and `clip` bounds the ratio of variances. With
-    `probabilistic`, features are means and then variances, as in `calibrate_mean_var_bayes`.
+    An epoch's features go to `observe`, `end_epoch` smooths their statistics, and training steps
+    then `apply` them. The `FDSLayer`s make these calls for you.
+
+    Args:
+        edges: The `(bins + 1,)` rising edges of the label bins, as from `bin_edges`.
+        window: An odd number of taps, as from `kernel_window`. Only their ratios matter.
+        momentum: The weight of earlier epochs in the running statistics, in [0, 1].
+        clip: The `(low, high)` bounds of the ratio of a smoothed variance to a bin's own.
+        probabilistic: Whether features are means and then variances, as in
+            `calibrate_mean_var_bayes`.
 
     >>> fds = FDS(edges=[0, 1, 2], window=[0.5, 1.0, 0.5])
     >>> state = fds.observe(fds.init(1), [[0.0], [2.0], [8.0], [10.0]], [0.1, 0.7, 1.2, 1.9])
@@ -51,15 +70,28 @@ class FDS:
     clip: tuple[float, float] = (0.1, 10.0)
     probabilistic: bool = False
 
+    if TYPE_CHECKING:  # Not a field: it holds the edges' copies on each device.
+
+        @property
+        def _binning(self) -> _bins.Bins: ...
+
     def __post_init__(self) -> None:
+        bins = _bins.Bins(self.edges)
         validation.set_fields(
             self,
-            edges=_bins.read_edges(self.edges),
+            _binning=bins,
+            edges=bins.edges,
             window=_window.read_window(self.window),
             momentum=validation.number("momentum", self.momentum, 0, 1),
             clip=validation.positive_interval("clip", self.clip),
             probabilistic=validation.flag("probabilistic", self.probabilistic),
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_binning"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        validation.set_fields(self, _binning=_bins.Bins(state["edges"]), **state)
 
     def __repr__(self) -> str:
         return (
@@ -69,7 +101,13 @@ class FDS:
         )
 
     def init(self, feature_dim: int, like: Array = None) -> FDSState:
-        """An empty state: NumPy until the first `observe` moves it, or on `like`'s device."""
+        """An empty state.
+
+        Args:
+            feature_dim: The width D of the features.
+            like: An array whose backend and device the state takes. Without it, the state is NumPy
+                until the first `observe` moves it.
+        """
         bins, width = len(self.edges) - 1, validation.integer("feature_dim", feature_dim)
         if self.probabilistic and width % 2:
             raise ValueError(f"feature_dim must be even, means and then variances, got {width}")
@@ -96,10 +134,19 @@ class FDS:
         donate: bool = False,
         across: Across = None,
     ) -> FDSState:
-        """Add `(..., D)` features to their bins' statistics for this epoch, without gradients.
+        """Add a batch to its bins' statistics for this epoch, without gradients.
 
-        A row that is not finite, as after an overflow in float16, changes nothing. With `donate`,
-        the old state must not be used again. With `across`, every replica's batch is added.
+        Args:
+            state: The state so far.
+            features: `(..., D)`. A row that is not finite, as after an overflow, changes nothing.
+            labels: `(...)` or `(..., 1)`.
+            mask: Booleans over the leading axes of `(...)`, true for the rows that count.
+            donate: Whether to give up the old state, which must not be used again. Then the cost
+                hardly depends on the number of bins, unless there is an `across`.
+            across: An axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
         """
         _require_own(self, "state", state)
         backend, (rows, values, counted, state) = dispatch(
@@ -109,14 +156,21 @@ class FDS:
         _bins.require_no_nan(backend, "labels", labels, mask)
         replicas = collectives.find(backend, across, *batch)
         moments = _observe(
-            backend, _this_epoch(state), *batch, edges=self.edges, donate=donate, replicas=replicas
+            backend,
+            _this_epoch(state),
+            *batch,
+            bins=self._binning,
+            donate=donate,
+            replicas=replicas,
         )
         return FDSState(*moments, *state[len(moments) :])
 
     def merge(self, a: FDSState, b: FDSState) -> FDSState:
-        """The state that has observed this epoch's batches of both replicas.
+        """The state that has observed this epoch's batches of two replicas.
 
-        Replicas share their earlier epochs, so those come from `a`, or from `b` if `a` has none.
+        Args:
+            a: One replica's state. Replicas share their earlier epochs, so those come from it.
+            b: The other's. The earlier epochs come from it if `a` has none.
         """
         _require_own(self, "a", a)
         _require_own(self, "b", b)
@@ -125,7 +179,11 @@ class FDS:
         return _merge(backend, a, b)
 
     def end_epoch(self, state: FDSState) -> FDSState:
-        """Fold this epoch into the running statistics, smooth them, and start the next epoch."""
+        """Fold this epoch into the running statistics, smooth them, and start the next epoch.
+
+        Args:
+            state: The state that has observed the epoch. It is left as it is.
+        """
         _require_own(self, "state", state)
         backend, (state,) = dispatch(state=state)
         return _end_epoch(backend, state, settings=self)
@@ -133,9 +191,16 @@ class FDS:
     def apply(
         self, state: FDSState, features: ArrayT | HostData, labels: Array, *, mask: Array = None
     ) -> ArrayT:
-        """Calibrate `(..., D)` features, differentiably and keeping their dtype.
+        """Calibrate features with the statistics of the finished epochs.
 
-        Rows pass through if they are masked, or if their bin has been in no finished epoch.
+        Args:
+            state: The state. Rows pass through if their bin has been in no finished epoch.
+            features: `(..., D)`.
+            labels: `(...)` or `(..., 1)`.
+            mask: Booleans over the leading axes of `(...)`. Rows where it is false pass through.
+
+        Returns:
+            `(..., D)` features in their own float dtype, differentiable in `features`.
         """
         _require_own(self, "state", state)
         backend, (rows, values, counted, scale, shift) = dispatch(
@@ -143,15 +208,7 @@ class FDS:
         )
         batch = _read_batch(backend, scale.shape[1], rows, values, counted)
         _bins.require_no_nan(backend, "labels", labels, mask)
-        return cast(ArrayT, _apply(backend, *batch, scale, shift, edges=self.edges))
-
-
-def require_labels(labels: Array) -> None:
-    """For the layers, whose labels are optional in evaluation."""
-    if labels is None:
-        raise ValueError(
-            "FDSLayer needs labels in training, got None. Pass them, or switch to evaluation"
-        )
+        return cast(ArrayT, _apply(backend, *batch, scale, shift, bins=self._binning))
 
 
 def _require_own(settings: FDS, name: str, state: FDSState) -> None:
@@ -195,16 +252,17 @@ def _observe(
     labels: Array,
     mask: Array,
     *,
-    edges: tuple[float, ...],
+    bins: _bins.Bins,
     donate: bool,
     replicas: Replicas,
 ) -> Moments:
     xp = backend.xp
     rows = _as_rows(backend, backend.stop_gradient(features))
-    finite = xp.isfinite(xp.sum(rows, axis=1))
-    ids = xp.where(finite, _bins.assign(backend, labels, edges, mask), len(edges) - 1)
-    batch = _moments.of_batch(backend, rows, ids, moments, replicas)
-    return merge(backend, moments, batch, donate=donate)
+    ids, counted = _bins.find(backend, labels, bins, mask)
+    counted = counted & (xp.abs(xp.sum(rows, axis=1)) < math.inf)
+    if replicas is None:
+        return _moments.add_batch(backend, moments, rows, ids, counted, donate)
+    return _moments.add_batches(backend, moments, rows, ids, counted, donate, replicas)
 
 
 @formula()
@@ -224,10 +282,10 @@ def _apply(
     scale: Array,
     shift: Array,
     *,
-    edges: tuple[float, ...],
+    bins: _bins.Bins,
 ) -> Array:
     xp = backend.xp
-    rows, ids = _as_rows(backend, features), _bins.assign(backend, labels, edges, mask)
+    rows, ids = _as_rows(backend, features), _bins.assign(backend, labels, bins, mask)
     scale, shift = [
         xp.astype(backend.take_rows(backend.stop_gradient(table), ids), rows.dtype, copy=False)
         for table in (scale, shift)
@@ -248,7 +306,7 @@ def _end_epoch(backend: Backend, state: FDSState, *, settings: FDS) -> FDSState:
         moved = settings.momentum * running + (1 - settings.momentum) * epoch
         return xp.where(observed, xp.where(seen_before, moved, epoch), running)
 
-    mean, var = _statistics(backend, moments, settings.probabilistic)
+    mean, var = _smoothing.statistics(backend, moments, settings.probabilistic)
     mean, var = advance(state.running_mean, mean), advance(state.running_var, var)
     seen = seen_before | observed
     # A bin never seen has no variance, and so passes through.
@@ -256,7 +314,7 @@ def _end_epoch(backend: Backend, state: FDSState, *, settings: FDS) -> FDSState:
         backend,
         mean,
         var,
-        *_smoothed(backend, mean, var, seen, settings),
+        *_smoothing.smoothed(backend, mean, var, seen, settings.window),
         settings.clip,
         settings.probabilistic,
     )
@@ -271,40 +329,3 @@ def _end_epoch(backend: Backend, state: FDSState, *, settings: FDS) -> FDSState:
         scale=xp.concat([scale, xp.ones_like(scale[:1])]),
         shift=xp.concat([target - source * scale, xp.zeros_like(scale[:1])]),
     )
-
-
-def _statistics(backend: Backend, moments: Moments, probabilistic: bool) -> tuple[Array, Array]:
-    """Each bin's mean and variance; if `probabilistic`, `[M | Q]` and V."""
-    size, mean = sizes(backend, moments), moments.origin + moments.offset
-    if not probabilistic:
-        return mean, divide(backend, moments.squares, size - 1)
-    half = mean.shape[1] // 2
-    noise = mean[:, half:]
-    uncertainty = divide(backend, noise, size)
-    var = divide(backend, moments.squares[:, :half] + (size - 1) * noise, size)
-    return backend.xp.concat([mean[:, :half], uncertainty], axis=1), var
-
-
-def _smoothed(
-    backend: Backend, mean: Array, var: Array, seen: Array, settings: FDS
-) -> tuple[Array, Array]:
-    """Weighted means over the neighbours ever seen. The others hold zeros, and so add nothing."""
-    xp = backend.xp
-    window = settings.window
-    ids = backend.as_index(backend.adopt("bins", _reflect(mean.shape[0], len(window) // 2), mean))
-
-    def convolve(x: Array, power: int = 1) -> Array:
-        return _window.convolve(backend.take_rows(x, ids), [tap**power for tap in window])
-
-    weight = xp.where(seen, convolve(backend.widen(seen)), 1.0)
-    if not settings.probabilistic:
-        return convolve(mean) / weight, convolve(var) / weight
-    half = var.shape[1]
-    parts = [convolve(mean[:, :half]) / weight, convolve(mean[:, half:], 2) / (weight * weight)]
-    return xp.concat(parts, axis=1), convolve(var) / weight
-
-
-def _reflect(size: int, margin: int) -> tuple[int, ...]:
-    """`numpy.pad(range(size), margin, "reflect")`, in a form that torch.compile can trace."""
-    period = max(2 * (size - 1), 1)
-    return tuple([min(i % period, -i % period) for i in range(-margin, size + margin)])

@@ -11,7 +11,16 @@ from dualutils.imbalance import _bins, _window
 
 
 def label_density(labels: ArrayT | HostData, edges: Array, *, window: Array = None) -> ArrayT:
-    """The float32 count of labels in each bin, convolved with `window` as if zeros lay beyond.
+    """The count of labels in each bin, smoothed over nearby bins.
+
+    Args:
+        labels: Real numbers, of any shape.
+        edges: The `(bins + 1,)` rising edges. Labels beyond the ends join the end bins.
+        window: An odd number of taps to convolve the counts with, as if zeros lay beyond the ends.
+            None leaves the plain counts.
+
+    Returns:
+        The `(bins,)` density, in float32.
 
     >>> label_density([1, 3, 3, 3, 3, 3], [0, 1, 2, 3, 4], window=[0.5, 1, 0.5]).tolist()
     [0.5, 1.0, 3.0, 5.0]
@@ -19,15 +28,15 @@ def label_density(labels: ArrayT | HostData, edges: Array, *, window: Array = No
     backend, labels = _read_labels(labels)
     return cast(
         ArrayT,
-        _density(backend, labels, edges=_bins.read_edges(edges), window=_read_window(window)),
+        _density(backend, labels, bins=_bins.Bins(edges), window=_read_window(window)),
     )
 
 
 @formula()
 def _density(
-    backend: Backend, labels: Array, *, edges: tuple[float, ...], window: tuple[float, ...]
+    backend: Backend, labels: Array, *, bins: _bins.Bins, window: tuple[float, ...]
 ) -> Array:
-    counts = _bins.count(backend, _bins.assign(backend, labels, edges), len(edges) - 1)
+    counts = _bins.count(backend, _bins.assign(backend, labels, bins), bins.size)
     return _smooth(backend, backend.widen(counts), window)
 
 
@@ -39,26 +48,39 @@ def lds_weights(
     window: Array = None,
     clip: tuple[float, float] | None = None,
 ) -> ArrayT:
-    """A float32 loss weight for each label, higher where labels are rare, with a mean of 1.
+    """A loss weight for each label, higher where labels are rare.
 
-    The count of each bin is clamped to `clip`, rooted for "sqrt_inv" (not for "inverse"),
-    convolved with `window`, and inverted. The paper pairs "inverse" with `clip=(5, 1000)`.
+    The count of each bin is clamped, rooted, smoothed and inverted. It warns if labels on the host
+    all lie in one bin, or if over a quarter of them lie outside the edges.
+
+    Args:
+        labels: The labels of the whole training set, of any shape.
+        edges: The `(bins + 1,)` rising edges, as from `bin_edges`.
+        reweight: "sqrt_inv" takes the square root of the counts, and "inverse" does not.
+        window: An odd number of taps, as from `kernel_window`. None does not smooth.
+        clip: The `(low, high)` bounds of a bin's count. The paper pairs "inverse" with `(5, 1000)`.
+
+    Returns:
+        Float32 weights of the labels' shape, with a mean of 1.
+
+    Raises:
+        ValueError: If a label on the host is NaN. Elsewhere its weight is NaN.
 
     >>> lds_weights([0.2, 0.5, 0.7, 0.9, 1.5], [0, 1, 2], reweight="inverse").tolist()
     [0.625, 0.625, 0.625, 0.625, 2.5]
     """
-    backend, labels = _read_labels(labels)
-    return cast(
-        ArrayT,
-        _weights(
-            backend,
-            labels,
-            edges=_bins.read_edges(edges),
-            root=validation.choice("reweight", reweight, ("sqrt_inv", "inverse")) == "sqrt_inv",
-            window=_read_window(window),
-            clip=_read_clip(clip),
-        ),
+    backend, values = _read_labels(labels)
+    bins = _bins.Bins(edges)
+    weights = _weights(
+        backend,
+        values,
+        bins=bins,
+        root=validation.choice("reweight", reweight, ("sqrt_inv", "inverse")) == "sqrt_inv",
+        window=_read_window(window),
+        clip=_read_clip(clip),
     )
+    _bins.warn_if_edges_miss("labels", backend.peek(labels), bins, stacklevel=2)
+    return cast(ArrayT, weights)
 
 
 @formula(per_sample=True)
@@ -66,14 +88,14 @@ def _weights(
     backend: Backend,
     labels: Array,
     *,
-    edges: tuple[float, ...],
+    bins: _bins.Bins,
     root: bool,
     window: tuple[float, ...],
     clip: tuple[float, float],
 ) -> Array:
     xp = backend.xp
-    ids = _bins.assign(backend, labels, edges)
-    counts = backend.widen(_bins.count(backend, ids, len(edges) - 1))
+    ids = _bins.assign(backend, labels, bins)
+    counts = backend.widen(_bins.count(backend, ids, bins.size))
     clipped = numerics.clip(backend, counts, *clip)
     density = _smooth(backend, xp.sqrt(clipped) if root else clipped, window)
     weights = xp.where(counts > 0, 1 / density, 0.0)

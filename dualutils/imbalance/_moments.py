@@ -1,56 +1,105 @@
-"""The moments of each bin's features in one batch, over all replicas."""
+"""Adding a batch of features to the moments of their bins."""
 
 from dualutils._core import collectives, tallies
-from dualutils._core.moments import Moments, divide
+from dualutils._core.moments import Moments, divide, merge, sizes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Replicas
-from dualutils.imbalance import _bins
+
+# Added to a count, this changes none but 0, and so turns 0 / 0 into 0 in one operation.
+_TINY = 1e-30
+# Going by rows launches more operations, which only pays if it skips this many table entries.
+_WORTH_SKIPPING = 2**15
 
 
-def of_batch(
-    backend: Backend, rows: Array, ids: Array, empty: Moments, replicas: Replicas
+def add_batch(
+    backend: Backend, moments: Moments, rows: Array, ids: Array, counted: Array, donate: bool
 ) -> Moments:
-    """The moments of `(N, D)` rows, over all replicas. `empty` gives only shapes and dtypes.
+    """Add `(N, D)` rows to the bins `ids`. Rows that are not `counted` may hold anything.
 
-    Rows in the spare bin are summed like any other and then dropped, so they may hold anything.
+    The rows are summed in slots, with a spare slot for those that do not count. A slot is a bin,
+    unless the bins far outnumber the rows. Then it is the last row of each bin, so that the work
+    does not grow with the bins.
     """
-    xp = backend.xp
-    bins, width = empty.origin.shape
+    xp, device = backend.xp, backend.device(rows)
+    (bins, width), length = moments.origin.shape, rows.shape[0]
+    if length == 0:
+        return moments if donate else Moments(*[backend.copy(x) for x in moments])
+    by_row = (bins - 2 * length) * width > _WORTH_SKIPPING
 
-    def zeros() -> Array:
-        return xp.zeros((bins + 1, width), dtype=rows.dtype, device=backend.device(rows))
+    slots = xp.where(counted, ids, bins)
+    tally = _tally(backend, slots, bins)
+    last = backend.last_positions(slots, bins + 1)
+    before, added = sizes(backend, moments), xp.astype(tally[1], moments.origin.dtype)[:, None]
+    if by_row:
+        slots = xp.where(counted, backend.take_rows(last, slots), length)
+        before, added = backend.take_rows(before, ids), backend.take_rows(added, ids)
+        members = rows
+        used = (slots == xp.arange(length, dtype=slots.dtype, device=device))[:, None]
+    else:
+        members, used = backend.take_rows(rows, last[:-1]), added > 0
 
-    counts = _bins.count(backend, ids, bins + 1)
-    size = xp.astype(counts, rows.dtype)[:, None]
-    origin = zeros()
-    if rows.shape[0]:
-        members = backend.take_rows(rows, backend.last_positions(ids, bins + 1))
-        origin = xp.where(size > 0, members, origin)
+    def grow(table: Array, change: Array) -> Array:
+        change = xp.astype(change, table.dtype, copy=False)
+        if by_row:
+            return backend.add_rows(table if donate else backend.copy(table), ids, change)
+        if not donate:
+            return table + change
+        table += change
+        return table
+
+    origin = grow(moments.origin, xp.where(used & (before == 0), members, 0.0))
     centred = rows - backend.take_rows(origin, ids)
-    offset = divide(backend, backend.add_rows(zeros(), ids, centred), size)
-    centred -= backend.take_rows(offset, ids)
+    centred -= backend.take_rows(moments.offset, ids)
+
+    # Summed apart from the state, in whose far larger totals a single row would be rounded away.
+    sums = xp.zeros((2, before.shape[0] + 1, width), dtype=centred.dtype, device=device)
+    move = backend.add_rows(sums[0], slots, centred)[:-1] / (before + added + _TINY)
+    centred -= backend.take_rows(move, slots * counted if by_row else ids)
     centred *= centred
-    squares = backend.add_rows(zeros(), ids, centred)
+    squares = backend.add_rows(sums[1], slots, centred)[:-1]
+    # The earlier rows now lie `move` further from the mean.
+    squares = backend.add_product(squares, move * before, move)
+    return Moments(
+        tallies.merge(backend, moments.tally, tally),
+        origin,
+        grow(moments.offset, move),
+        grow(moments.squares, squares),
+    )
 
-    counts, origin, offset, squares = counts[:-1], origin[:-1], offset[:-1], squares[:-1]
-    if replicas is not None:
-        counts, origin, offset, squares = _pool(backend, counts, origin, offset, squares, replicas)
-    tally = tallies.add(backend, xp.zeros_like(empty.tally), counts)
-    return Moments(tally, origin, offset, squares)
+
+def _tally(backend: Backend, slots: Array, bins: int) -> Array:
+    """A batch's counts, as a tally: they fit its low digit."""
+    xp = backend.xp
+    zeros = xp.zeros(2 * bins + 1, dtype=xp.int32, device=backend.device(slots))
+    digits = backend.add_rows(zeros, slots + bins, xp.ones_like(slots, dtype=xp.int32))
+    return xp.reshape(digits[:-1], (2, bins))
 
 
-def _pool(
+def add_batches(
     backend: Backend,
-    counts: Array,
-    origin: Array,
-    offset: Array,
-    squares: Array,
+    moments: Moments,
+    rows: Array,
+    ids: Array,
+    counted: Array,
+    donate: bool,
     replicas: Replicas,
-) -> tuple[Array, Array, Array, Array]:
+) -> Moments:
+    """`add_batch` for the batches of all replicas."""
+    xp = backend.xp
+    no_counts = xp.zeros_like(moments.tally)
+    empty = Moments(no_counts, *[xp.zeros_like(x, dtype=rows.dtype) for x in moments[1:]])
+    own = add_batch(backend, empty, rows, ids, counted, donate=True)
+    counts, *tables = _pool(backend, own, replicas)
+    batch = Moments(tallies.add(backend, no_counts, counts), *tables)
+    return merge(backend, moments, batch, donate=donate)
+
+
+def _pool(backend: Backend, batch: Moments, replicas: Replicas) -> list[Array]:
     """Sum over the replicas: first for the global mean, then for the squares about that mean."""
     xp = backend.xp
-    own = xp.astype(counts, origin.dtype)[:, None]
-    counts, total = collectives.total(backend, [counts, own * (origin + offset)], replicas)
+    tally, origin, offset, squares = batch
+    own = xp.astype(tally[1], origin.dtype)[:, None]
+    counts, total = collectives.total(backend, [tally[1], own * (origin + offset)], replicas)
     size = xp.astype(counts, origin.dtype)[:, None]
     shared = divide(backend, total, size)
     gap = (origin - shared) + offset
@@ -58,4 +107,4 @@ def _pool(
     # The shared origin is the mean but for rounding, so this subtraction loses nothing.
     offset = divide(backend, total, size)
     squares = squares - total * offset
-    return counts, shared, offset, xp.where(squares < 0, 0.0, squares)
+    return [counts, shared, offset, xp.where(squares < 0, 0.0, squares)]

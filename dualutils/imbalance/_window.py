@@ -16,11 +16,17 @@ WindowKind: TypeAlias = Literal["gaussian", "normal", "laplace", "triang"]
 def kernel_window(
     kind: WindowKind = "gaussian", size: int = 5, sigma: float = 2.0, *, bins: int = 1
 ) -> NDArray[np.float64]:
-    """A symmetric window of `size` taps with a peak of 1. It is a setting, so always NumPy.
+    """A symmetric smoothing window. It is a setting, so always NumPy.
 
-    `kind` is "triang", "laplace", "normal" or "gaussian". The last is the papers' window: a normal
-    curve whose tails wrap around, which makes it flatter. `bins` spreads each tap evenly over that
-    many bins. Both `size` and `bins` are odd.
+    Args:
+        kind: "triang", "laplace", "normal" or "gaussian". The last is the papers' window: a normal
+            curve whose tails wrap around, which makes it flatter.
+        size: The odd number of taps.
+        sigma: The curve's scale, in taps. "triang" has none.
+        bins: The odd number of bins over which each tap is spread evenly.
+
+    Returns:
+        The `(size * bins,)` float64 window, with a peak of `1 / bins`.
 
     >>> kernel_window("triang", 3).tolist()
     [0.5, 1.0, 0.5]

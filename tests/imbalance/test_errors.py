@@ -1,3 +1,4 @@
+import importlib
 import math
 
 import numpy as np
@@ -5,8 +6,10 @@ import pytest
 from scipy import stats
 from sklearn.metrics import mean_absolute_error, mean_squared_error
 
+import dualutils as du
 from dualutils.imbalance import shot_metrics, weighted_loss
 from support.reference import reference_cases
+from support.runner import assert_close
 
 KINDS = ["l1", "mse", "huber", "focal_l1", "focal_mse"]
 
@@ -54,6 +57,21 @@ def test_masked_rows_reach_neither_loss_nor_gradient(autodiff):
     )
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("shape", [(4,), (4, 1)])
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_vmap_gives_each_sample_its_gradient(backend, shape, kind):
+    framework = importlib.import_module(backend)
+    grad = framework.func.grad if backend == "torch" else framework.grad
+
+    def loss(predictions, targets, weights, mask):
+        return weighted_loss(predictions, targets, weights, kind=kind, mask=mask)
+
+    values = np.float32([-3, 1, 1.5, 9]).reshape(shape), np.ones(4, "f4"), np.float32([1, 2, 3, 4])
+    arrays = du.convert((*values, np.array([True, True, True, False])), backend)
+    assert_close(framework.vmap(grad(loss))(*arrays), 3 * grad(loss)(*arrays))
+
+
 def test_a_loss_over_nothing_is_zero(eager):
     eager.check(weighted_loss(eager.array([]), eager.array([])), 0.0)
     eager.check(weighted_loss(eager.array([1.0]), [0], mask=[False]), 0.0)
@@ -92,6 +110,29 @@ def test_shot_metrics_split_at_100_and_20(eager):
         }
         assert result[name] == pytest.approx(expected, rel=1e-5)
         assert [type(value) for value in result[name].values()] == [float, float, float, int]
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "counts"), [((2, 3), [1, 2, 1]), ((0, 0), [4, 0, 0]), ([3, 3], [1, 1, 2])]
+)
+def test_shot_thresholds(thresholds, counts):
+    labels = np.arange(4) + 0.5
+    train_labels = np.repeat(labels, [1, 2, 3, 4])
+    result = shot_metrics(labels, labels, train_labels, range(5), thresholds=thresholds)
+    assert [result[group]["count"] for group in ("many", "medium", "few")] == counts
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "error", "message"),
+    [
+        (20, TypeError, "thresholds must be a pair"),
+        ((100, 20), ValueError, r"thresholds\[1\] must be at least 100"),
+        ((0.2, 0.8), TypeError, r"thresholds\[0\] must be an integer"),
+    ],
+)
+def test_bad_shot_thresholds(thresholds, error, message):
+    with pytest.raises(error, match=message):
+        shot_metrics([1.0], [1.0], [1.0], [0, 1], thresholds=thresholds)
 
 
 def test_shot_metrics_of_an_empty_group_and_an_exact_prediction():

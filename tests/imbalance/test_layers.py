@@ -74,6 +74,17 @@ def test_torch_state_travels_in_the_checkpoint_even_mid_epoch():
     assert_close(restored["fds"].state, LEARNED)
 
 
+def test_a_torch_layer_made_on_meta_is_restored_by_reset_parameters():
+    with torch.device("meta"):
+        layer = dualutils.torch.FDSLayer(FDS, 3)
+    layer.to_empty(device="cpu")
+    for buffer in layer.buffers():
+        buffer.fill_(1)
+    layer.reset_parameters()
+    assert_identical(layer.state, FDS.init(3))
+    check_torch_epochs(layer, layer)
+
+
 def test_torch_state_stays_float32_under_a_cast_and_autocast():
     layer = dualutils.torch.FDSLayer(FDS, 3).to(torch.bfloat16)
     features = torch.tensor(FEATURES).bfloat16()

@@ -67,6 +67,7 @@ def test_integer_counts_are_smoothed_as_floats(eager):
     eager.check(density, [0.5, 1, 3, 5])
 
 
+@pytest.mark.filterwarnings("ignore:.*outside the edges")
 @settings(max_examples=6)
 @given(
     st.integers(1, 12),

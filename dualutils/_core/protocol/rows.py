@@ -4,7 +4,7 @@ The array API's own `take` and `take_along_axis` first wrap negative indices, wh
 three more operations each.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from dualutils._core.types import Array
 
@@ -24,6 +24,12 @@ class Rows(Protocol):
 
     def take_per_sample(self, x: Array, ids: Array) -> Array:
         """`x[b, ids[b]]` for each sample b of `(B, N, ...)`, by `(B, K)` ids."""
+
+    def constant(self, values: tuple[float, ...], like: Array, copies: dict[Any, Array]) -> Array:
+        """A float32 vector beside `like`, made once for each device and kept in `copies`.
+
+        The caller owns `copies`, as a captured CUDA graph needs the vector for as long as it runs.
+        """
 
     def find_bins(self, edges: Array, x: Array) -> Array:
         """How many of the rising `edges` are at most each of `x`. NaN may get any such count."""
