@@ -22,12 +22,12 @@ def bare_all_gather(backend: str, shard: Any) -> Call:
         from jax.experimental import multihost_utils
 
         return lambda: multihost_utils.process_allgather(shard, tiled=True)
-    import torch.distributed as dist
+    from dualutils_torch.versions import all_gather_single
 
     joined = shard.new_empty(2 * len(shard), *shard.shape[1:])
 
     def gather() -> Any:
-        dist.all_gather_single(joined, shard)
+        all_gather_single(joined, shard)
         return joined
 
     return gather

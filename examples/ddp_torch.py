@@ -33,7 +33,7 @@ def evaluate(model: nn.Module, test: TensorDataset, device: torch.device) -> str
     state, rows = accuracy.init(), []
     for (images, labels), indices, mask in sampler.masked(DataLoader(test, batch_sampler=sampler)):
         logits = model(images.to(device))
-        state = accuracy.update(state, logits, labels.to(device), mask=mask.to(device))
+        state = accuracy.update(state, logits, labels, mask=mask)
         rows.append((logits.argmax(-1), indices, mask))
     result = accuracy.compute(du.distributed.sync(accuracy, state))
     predictions, indices, mask = map(torch.cat, zip(*rows, strict=True))

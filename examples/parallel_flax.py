@@ -16,7 +16,7 @@ import jax
 import numpy as np
 import optax
 from flax import linen, nnx
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from sklearn.datasets import load_digits
 
@@ -44,7 +44,7 @@ class Parallel:
 
     def __init__(self, style: str) -> None:
         self.style = style
-        self.mesh = jax.make_mesh((jax.device_count(),), (AXIS,))
+        self.mesh = jax.make_mesh((jax.device_count(),), (AXIS,), axis_types=(AxisType.Auto,))
 
     def compile(self, function: Function) -> Function:
         if self.style == "pmap":
@@ -59,8 +59,7 @@ class Parallel:
             if self.style == "pmap":
                 return compiled(shared, jax.tree.map(self._split, batch))
             batch = jax.make_array_from_process_local_data(NamedSharding(self.mesh, P(AXIS)), batch)
-            with jax.set_mesh(self.mesh):
-                return compiled(shared, batch)
+            return compiled(shared, batch)
 
         return run
 

@@ -58,8 +58,10 @@ class _Unpickler(pickle.Unpickler):
 def broadcast(tree: Tree, root: int = 0) -> Tree:
     """The root's `tree` on every process, bit for bit. Other leaves than arrays are pickled.
 
-    The others may pass None. Where they pass an array at the same path, the result goes to its
-    device.
+    Args:
+        tree: On the root, what to send. The others may pass None. Where they pass an array at the
+            same path, the result goes to its device.
+        root: The rank that sends.
 
     >>> broadcast({"run": "baseline", "seed": 7})
     {'run': 'baseline', 'seed': 7}

@@ -13,11 +13,18 @@ from dualutils.distributed import _launch
 
 
 def init(backend: BackendName | None = None, *, timeout: float = 600.0) -> None:
-    """Join the job that torchrun or SLURM started. With neither, stay one process.
+    """Join the job that torchrun, SLURM or a TPU pod started. With none, stay one process.
 
-    `backend` defaults to the chosen one, else to the only framework imported. A group that is
-    already running is used as it is. `timeout`, in seconds, bounds the wait for a missing or dead
-    process. For JAX, call this before creating any array.
+    A group that is already running is used as it is. For JAX, call this before creating any array.
+    With CUDA, torch uses NCCL, and gloo beside it unless `DUALUTILS_USE_GLOO=0` is set.
+
+    Args:
+        backend: "torch" or "jax". By default the chosen backend, else the only framework imported.
+        timeout: The longest wait, in seconds, for a missing or dead process.
+
+    Raises:
+        ValueError: If the backend is unclear, or the launcher's variables are incomplete.
+        RuntimeError: If JAX has already started its devices.
     """
     timeout = validation.number("timeout", timeout, 0, above=True)
     chosen = load_backend(backend or chosen_backend() or _only_imported())
@@ -46,7 +53,10 @@ def _only_imported() -> str:
 
 
 def shutdown() -> None:
-    """End the process group of each framework that has one."""
+    """End the process group of each framework that has one. Calling it again is harmless.
+
+    JAX waits for the other processes, unless this one is handling an exception.
+    """
     while group := running():
         group.stop()
 

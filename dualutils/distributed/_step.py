@@ -13,8 +13,21 @@ def all_reduce(
 ) -> Tree:
     """The elementwise "sum", "mean", "min" or "max" of each array over the replicas.
 
-    Sums and means of half precision are float32. If every replica's loss uses the result,
-    averaging the replicas' gradients (DDP, `pmean`) gives the gradient of their mean loss.
+    If every replica's loss uses the result, averaging the replicas' gradients (DDP, `pmean`) gives
+    the gradient of their mean loss.
+
+    Args:
+        tree: An array or a tree of them, with the same shapes and dtypes on every replica.
+        op: How to combine the replicas' values.
+        across: A JAX axis name or a tuple of them, or a torch process group. On torch any string
+            means the default group. With None, this replica is the only one.
+
+    Returns:
+        A tree of the same shapes. Sums and means of half precision are float32, and sums of
+        integers and booleans have the framework's index integer.
+
+    Raises:
+        ValueError: On every rank, if CPU tensors differ in shape or dtype between the ranks.
 
     >>> import numpy as np
     >>> all_reduce({"loss": np.float32(2.0)}, "mean", across="data")["loss"].item()
@@ -44,6 +57,16 @@ def all_gather(tree: Tree, *, across: Across) -> Tree:
     """Join the replicas' arrays, which have equal shapes, along axis 0. A scalar is one row.
 
     Gradients flow back to every replica's rows, by the same rule as in `all_reduce`.
+
+    Args:
+        tree: An array of shape `(rows, ...)`, or a tree of them, alike on every replica.
+        across: The replicas, as for `all_reduce`.
+
+    Returns:
+        A tree of arrays of shape `(replicas * rows, ...)`, in replica order.
+
+    Raises:
+        ValueError: On every rank, if CPU tensors differ in shape or dtype between the ranks.
     """
     backend, arrays, replicas, rebuild = _read(tree, across)
     rows = [x[None] if x.ndim == 0 else x for x in arrays]

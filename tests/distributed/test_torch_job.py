@@ -13,6 +13,7 @@ from dualutils import distributed as dist
 from dualutils.torch import CurriculumLoss, EvalSampler, ModelEMA
 from support.processes import run_ranks
 from support.runner import assert_close, snapshot
+from support.versions import at_least
 
 pytestmark = pytest.mark.slow
 
@@ -30,14 +31,14 @@ def own_part(x):
     return x.chunk(dist.world_size())[dist.rank()]
 
 
-def train(model, batch, across, compiled=False):
+def train(model, batch, across, compiled=False, rate=0.5):
     x, labels, indices, mask = batch
     criterion = CurriculumLoss(CURRICULUM, across=across).to(x.device)
     loss_of = (
         torch.compile(criterion, fullgraph=True, backend="aot_eager") if compiled else criterion
     )
     optimizer, ema, mean = (
-        torch.optim.SGD(model.parameters(), 0.5),
+        torch.optim.SGD(model.parameters(), rate),
         ModelEMA(model, 0.5),
         du.metrics.Mean(),
     )
@@ -67,7 +68,14 @@ def fsdp(device):
     model, batch = problem(device)
     ema, _ = train(copy.deepcopy(model), batch, False)
     fully_shard(model[0])
-    ours, _ = train(fully_shard(model), map(own_part, batch), torch.distributed.group.WORLD)
+    group, rate = torch.distributed.group.WORLD, 0.5
+    if device == "cpu" and not at_least("torch", "2.13"):
+        # Older releases' gloo adds the gradients that FSDP asks it to average.
+        ones = torch.ones(1)
+        average = torch.distributed.ReduceOp.AVG
+        torch.distributed.reduce_scatter_tensor(ones, torch.ones(dist.world_size()), average)
+        rate /= ones.item()
+    ours, _ = train(fully_shard(model), map(own_part, batch), group, rate=rate)
     with torch.no_grad():
         before = model(batch[0])
         with CommDebugMode() as traffic:

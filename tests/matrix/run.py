@@ -1,8 +1,12 @@
 """Install dualutils as users do, into other environments, and check each one.
 
-`make test-matrix` runs every leg; `make test-matrix ONLY="wheel git"` runs some.
+    python tests/matrix/run.py [LEG ...] [--no-install] [PYTEST_OPTION ...]
+
+Without a leg, all four run. `lowest` and `newest` keep their environments, of several GB each, in
+.venv-lowest and .venv-newest, and with `--no-install` use them as they are.
 """
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -10,10 +14,18 @@ import sys
 import tempfile
 import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 PINNED = ("--constraint", ROOT / "constraints.txt")
-PARALLEL = ("--numprocesses=auto", "--dist=loadfile")
+PARALLEL = ("--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+class Options(NamedTuple):
+    scratch: Path
+    install: bool
+    pytest: list[str]
 
 
 class Environment:
@@ -47,12 +59,21 @@ class Environment:
     def quickstart(self):
         self.run("python", shutil.copy(ROOT / "examples" / "quickstart.py", self.folder))
 
-    def pytest(self, *arguments, **variables):
-        self.run("python", "-m", "pytest", "--quiet", *arguments, cwd=ROOT, variables=variables)
+    def test(self, options):
+        """Run `dualutils check` and the suite on the working tree."""
+        path = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "backends")])}
+        compiled = [] if "--fast" in options.pytest else ["--compile"]
+        commands = [("dualutils", "check", *compiled), ("pytest", "-q", *PARALLEL, *options.pytest)]
+        runs = [
+            self.run("python", "-m", *x, cwd=ROOT, variables=path, check=False) for x in commands
+        ]
+        for done in runs:
+            done.check_returncode()
 
 
-def wheel(scratch):
+def wheel(options):
     """A wheel with neither framework, then with JAX alone, then with both."""
+    scratch = options.scratch
     environment = Environment(scratch / "wheel")
     # From a clone, so that nothing uncommitted or left from an earlier build gets in.
     subprocess.run(["git", "clone", "--quiet", ROOT, scratch / "source"], check=True)
@@ -67,44 +88,59 @@ def wheel(scratch):
     environment.quickstart()
 
 
-def git(scratch):
+def git(options):
     """A git URL with torch alone, then with both."""
+    environment = Environment(options.scratch / "git")
     # Older versions of pip refuse a URL with no host.
-    environment, url = Environment(scratch / "git"), f"git+file://localhost{ROOT.as_posix()}"
+    url = f"git+file://localhost{ROOT.as_posix()}"
     environment.install(*PINNED, f"dualutils[torch] @ {url}")
     environment.check("torch")
     environment.install(*PINNED, f"dualutils[torch,flax,examples] @ {url}")
     environment.quickstart()
 
 
-def newest(_):
-    """The JAX tests on Python 3.12, with the newest jax and flax."""
+def bounds():
+    """The name and lower bound of all that the library and its users' extras require."""
+    extras = PROJECT["optional-dependencies"]
+    # gan-metrics needs torchvision, and has its own tests in `make test-peers`.
+    wanted = [x for name in extras.keys() - {"dev", "gan-metrics"} for x in extras[name]]
+    return dict(sorted(x.split(">=") for x in [*PROJECT["dependencies"], *wanted] if ">=" in x))
+
+
+def newest(options):
+    """The newest release of each requirement, on Python 3.12, which the newest jax needs."""
     environment = Environment(ROOT / ".venv-newest", os.environ.get("PYTHON312", "python3.12"))
-    environment.install("--upgrade", "jax", "flax", "optax", "--editable", f"{ROOT}[dev]")
-    environment.run("dualutils", "check")
-    environment.pytest(*PARALLEL, "-k", "not torch", DUALUTILS_TEST_BACKENDS="jax")
+    if options.install:
+        environment.install("--upgrade", *bounds(), "--editable", f"{ROOT}[dev]")
+    environment.test(options)
 
 
-def lowest(_):
-    """The lower bounds in pyproject.toml, of the library and of its extras."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [
-        project["optional-dependencies"][x]
-        for x in ("torch", "jax", "flax", "tensorboard", "dinov2")
-    ]
-    wanted = [*project["dependencies"], *(requirement for extra in extras for requirement in extra)]
-    bounds = [requirement.replace(">=", "==") for requirement in wanted if ">=" in requirement]
+def lowest(options):
+    """The lower bounds in pyproject.toml."""
     environment = Environment(ROOT / ".venv-lowest")
-    environment.install(*bounds, "--editable", f"{ROOT}[dev]")
-    environment.run("dualutils", "check")
-    environment.pytest(*PARALLEL)
+    if options.install:
+        pins = [f"{name}=={version}" for name, version in bounds().items()]
+        environment.install(*pins, "--editable", f"{ROOT}[dev]")
+    environment.test(options)
+
+
+def main(arguments):
+    legs = {leg.__name__: leg for leg in (wheel, git, newest, lowest)}
+    names = list(itertools.takewhile(lambda word: not word.startswith("-"), arguments))
+    if unknown := set(names) - set(legs):
+        sys.exit(f"unknown legs {sorted(unknown)}; choose from {list(legs)}")
+    for_pytest = [word for word in arguments[len(names) :] if word != "--no-install"]
+    results = {}
+    for name in names or legs:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                legs[name](Options(Path(folder), "--no-install" not in arguments, for_pytest))
+                results[name] = "passed"
+            except (subprocess.CalledProcessError, AssertionError, FileNotFoundError) as error:
+                results[name] = f"FAILED: {error}"
+    print(*(f"{name}: {result}" for name, result in results.items()), sep="\n")
+    return int(set(results.values()) != {"passed"})
 
 
 if __name__ == "__main__":
-    legs = {leg.__name__: leg for leg in (wheel, git, newest, lowest)}
-    if unknown := set(sys.argv[1:]) - set(legs):
-        sys.exit(f"unknown legs {sorted(unknown)}; choose from {list(legs)}")
-    for name in sys.argv[1:] or legs:
-        with tempfile.TemporaryDirectory() as folder:
-            legs[name](Path(folder))
-        print(f"{name}: passed", flush=True)
+    sys.exit(main(sys.argv[1:]))
