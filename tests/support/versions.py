@@ -31,7 +31,7 @@ def enable_x64():
     """`with jax.enable_x64():`."""
     import jax.experimental
 
-    return (getattr(jax, "enable_x64", None) or jax.experimental.enable_x64)()
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64()
 
 
 def nnx_list(items):
