@@ -43,7 +43,19 @@ def is_local(x: Any) -> bool:
 
 def fetch(x: Any) -> NDArray[Any]:
     data = jax.random.key_data(x) if _is_key(x) else x
-    return np.asarray(data if is_local(x) else multihost_utils.process_allgather(data, tiled=True))
+    if not is_local(x):
+        return np.asarray(multihost_utils.process_allgather(data, tiled=True))
+    if not fetch_is_view(data):
+        # An array keeps its host copy for good, so ask a second array on the same buffers.
+        parts = [shard.data for shard in data.addressable_shards]
+        data = jax.make_array_from_single_device_arrays(data.shape, data.sharding, parts)
+    return np.asarray(data)
+
+
+def fetch_is_view(x: Any) -> bool:
+    platform = next(iter(x.sharding.device_set)).platform
+    on_host = platform == "cpu" or "host" in (x.sharding.memory_kind or "")
+    return on_host and bool(x.is_fully_replicated)
 
 
 def _can_hold(dtype: np.dtype[Any]) -> bool:

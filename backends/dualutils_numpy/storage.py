@@ -27,6 +27,10 @@ def fetch(x: Any) -> NDArray[Any]:
     return np.asarray(x)
 
 
+def fetch_is_view(x: Any) -> bool:
+    return True
+
+
 def wrap_on_host(values: NDArray[Any], key_impl: str | None) -> NDArray[Any]:
     return values
 

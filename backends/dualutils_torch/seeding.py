@@ -36,7 +36,7 @@ def get_state() -> dict[str, list[Any]]:
 
 
 def set_state(state: dict[str, list[Any]]) -> None:
-    torch.set_rng_state(torch.tensor(state["cpu"][0]))
+    torch.set_rng_state(torch.tensor(state["cpu"][0], device="cpu"))
     for kind in state.keys() - {"cpu"}:
         module = torch.get_device_module(kind)
         present = module.device_count() if module.is_available() else 0
@@ -49,4 +49,4 @@ def set_state(state: dict[str, list[Any]]) -> None:
         if present and hasattr(module, "init"):
             module.init()  # Or a queued manual_seed would run after this, and undo it.
         for index, values in enumerate(state[kind][:present]):
-            module.set_rng_state(torch.tensor(values), index)
+            module.set_rng_state(torch.tensor(values, device="cpu"), index)

@@ -37,8 +37,19 @@ def _shared_dtype(name: str) -> np.dtype[Any] | None:
     return theirs if theirs.type.__module__ == "numpy" or ours.is_floating_point else None
 
 
-def is_readable(x: Tensor) -> bool:
-    return not x.is_meta and not torch.nn.parameter.is_lazy(x)
+def is_readable(x: Any) -> bool:
+    if x.is_meta or torch.nn.parameter.is_lazy(x):
+        return False
+    local = x.detach().to_local() if _is_distributed(x) else x
+    if type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        try:  # Only trying tells whether such a subclass gives up its values.
+            arrays.to_numpy(local)
+        except (AssertionError, NotImplementedError, RuntimeError, TypeError) as error:
+            raise TypeError(
+                f"it is a {type(local).__name__}, a tensor subclass with no plain values. Save "
+                "the tensors inside it, or convert it first, for example with dequantize()"
+            ) from error
+    return True
 
 
 def is_local(x: Any) -> bool:
@@ -51,6 +62,10 @@ def fetch(x: Any) -> NDArray[Any]:
     if _is_distributed(x):
         x = x.detach().to_local() if is_local(x) else x.detach().full_tensor()
     return arrays.to_numpy(x)
+
+
+def fetch_is_view(x: Tensor) -> bool:
+    return x.is_cpu
 
 
 def wrap_on_host(values: NDArray[Any], key_impl: str | None) -> Any:

@@ -128,6 +128,12 @@ def explain_stand_in(file: BinaryIO) -> str | None:
     return None
 
 
+def is_safetensors(file: BinaryIO) -> bool:
+    start = file.read(_PREFIX_BYTES + 1)
+    file.seek(0)
+    return start[4:] == b"\0\0\0\0{"
+
+
 class Reader:
     """An open checkpoint whose header is sound. Tensors are checked as they are read.
 

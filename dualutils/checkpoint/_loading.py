@@ -10,7 +10,8 @@ from dualutils._core import validation
 from dualutils._core.backends import BackendName, load_backend, load_hooks
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.types import Tree
-from dualutils.checkpoint._container import explain_stand_in
+from dualutils.checkpoint import _background
+from dualutils.checkpoint._container import explain_stand_in, is_safetensors
 from dualutils.checkpoint._decoding import read_process_names
 from dualutils.checkpoint._restoring import Restorer
 from dualutils.checkpoint._sources import File, Source, open_checkpoint, open_source, select_like
@@ -136,6 +137,7 @@ def load_per_process(
     ...     load_per_process(f"{folder}/last.safetensors")
     {'batch': 7}
     """
+    _background.wait_for(as_path("path", path))
     with open_checkpoint(path) as reader:
         names = read_process_names(reader)
         if not names:
@@ -193,6 +195,8 @@ def load_torch(path: StrPath) -> Tree:
         try:
             if stand_in := explain_stand_in(file):
                 raise ValueError(stand_in)
+            if is_safetensors(file):
+                raise ValueError("it is a safetensors file, which load reads")
             return pickles.read(file)
         except Exception as error:  # A damaged pickle can fail in any way at all.
             cause = str(error) or type(error).__name__

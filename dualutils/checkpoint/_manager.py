@@ -1,42 +1,46 @@
 """A folder of numbered checkpoints that keeps the newest few and the best."""
 
-import math
-import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, overload
 
 from dualutils._core import validation
 from dualutils._core.arrays import to_numpy
-from dualutils._core.files import StrPath, as_path, remove_leftovers
+from dualutils._core.files import StrPath, as_path
+from dualutils._core.processes import failing_together
 from dualutils._core.types import Tree
-from dualutils.checkpoint._container import DamagedFileError, from_json, to_json
-from dualutils.checkpoint._decoding import read_outline
+from dualutils.checkpoint import _background
+from dualutils.checkpoint._folder import Folder, Record, Stamp, ranked, read_criterion
 from dualutils.checkpoint._saving import Destination, save_to
-from dualutils.checkpoint._sources import open_checkpoint
-
-_RECORD = "dualutils.manager"
-_FILE_NAME = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
-
-_Criterion = tuple[str, str]
 
 
-class _Entry(NamedTuple):
-    """What a manager wrote into a file's header."""
+class Entry(NamedTuple):
+    """One checkpoint in a manager's folder.
 
-    path: Path
+    Attributes:
+        step: The step that it was saved as.
+        path: Its file.
+        metrics: The metrics that were saved with it; empty if there were none.
+    """
+
     step: int
+    path: Path
     metrics: dict[str, float]
-    best: _Criterion | None
 
 
 class Manager:
-    """Saves `step_00000100.safetensors` and so on, and keeps the `keep` newest, or all with None.
+    """Saves `step_00000100.safetensors` and so on, and keeps the newest few and the best.
 
-    With `best`, such as `("loss", "min")` or `("top1", "max")`, the best file is kept as well.
     All that it knows is in the files, so a new manager continues where a killed one stopped.
     A folder must have one writer at a time.
+
+    Args:
+        directory: The folder. The first save makes it.
+        keep: How many of the highest steps to keep. None keeps all.
+        best: A metric's name and which end is better, such as `("loss", "min")` or
+            `("top1", "max")`. The best file is kept as well.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -56,8 +60,44 @@ class Manager:
     ) -> None:
         self._directory = as_path("directory", directory)
         self._keep = None if keep is None else validation.integer("keep", keep)
-        self._criterion = None if best is None else _read_criterion(best)
-        self._known_sound: set[tuple[Path, int, int]] = set()
+        self._criterion = None if best is None else read_criterion(best)
+        self._known_sound: set[Stamp] = set()
+
+    @overload
+    def save(
+        self,
+        step: int,
+        tree: Tree,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        collective: bool = False,
+        per_process: Tree = None,
+        wait: Literal[True] = True,
+    ) -> Path: ...
+
+    @overload
+    def save(
+        self,
+        step: int,
+        tree: Tree,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        collective: bool = False,
+        per_process: Tree = None,
+        wait: Literal[False],
+    ) -> Future[Path]: ...
+
+    @overload
+    def save(
+        self,
+        step: int,
+        tree: Tree,
+        metrics: Mapping[str, Any] | None = None,
+        *,
+        collective: bool = False,
+        per_process: Tree = None,
+        wait: bool,
+    ) -> Path | Future[Path]: ...
 
     def save(
         self,
@@ -67,30 +107,81 @@ class Manager:
         *,
         collective: bool = False,
         per_process: Tree = None,
-    ) -> Path:
-        """Save as `checkpoint.save` does, then prune earlier steps. Returns the new file's path.
+        wait: bool = True,
+    ) -> Path | Future[Path]:
+        """Save as `checkpoint.save` does, and prune earlier steps once the new file is safe.
 
-        `metrics` maps names to scalars. A file without them, or with NaN, is never the best.
+        It warns if the folder holds a higher step, which `latest` would go on choosing.
+
+        Args:
+            step: The checkpoint's number, an integer or any backend's scalar. Saving a step again
+                replaces its file.
+            tree: What to save.
+            metrics: Scalars by name, which must include the one in `best`. With None, a step that
+                is saved again keeps those it had. A file without the metric, or with NaN, is
+                never the best.
+            collective: As in `checkpoint.save`.
+            per_process: As in `checkpoint.save`.
+            wait: With False, return once the tree is copied, and write and prune in a thread.
+
+        Returns:
+            The new file's path; with `wait=False`, a future of it.
         """
 
-        def find_destination() -> Destination:
-            number = _read_step(step)
-            path = self._directory / f"step_{number:08d}.safetensors"
-            values = {name: repr(value) for name, value in self._read_metrics(metrics).items()}
-            record = to_json({"step": number, "metrics": values, "best": self._criterion})
-            return Destination(path, {_RECORD: record}, lambda: self._tidy(path, number))
+        def find_destination(writes: bool) -> Destination:
+            number = validation.integer("step", _scalar("step", step), minimum=0)
+            path, values = self._folder().path_of(number), self._read_metrics(metrics)
+            if not writes:
+                return Destination(path)
+            # The working folder may change while a thread writes.
+            folder = Folder(self._directory.absolute(), self._known_sound)
+            metadata = self._new_record(folder, number, values).as_metadata()
+            return Destination(path, metadata, lambda: folder.prune(number, self._keep))
 
-        return save_to(find_destination, tree, collective, per_process)
+        return save_to(find_destination, tree, collective, per_process, wait)
+
+    def wait(self, *, collective: bool = False) -> None:
+        """Wait for this process's background save, if there is one, and raise its failure.
+
+        Args:
+            collective: Whether every process calls this. Each then returns only when the main
+                process's file is in place, or raises what that process did.
+        """
+        with failing_together("Manager.wait", validation.flag("collective", collective)):
+            _background.finish()
 
     def latest(self) -> Path | None:
-        """The file of the highest step that is sound. Damaged ones are passed with a warning."""
-        return self._first_sound(path for _, path in self._files())
+        """The sound file of the highest step, or None. It reads and checks that whole file.
+
+        It warns at each damaged file that it passes, and if a lower step was saved more recently.
+        """
+        folder = self._folder()
+        path = folder.first_sound(map(folder.path_of, folder.steps()))
+        records = folder.records()
+        for found in (record for record in records if record.path == path):
+            if newer := [r for r in records if r.step < found.step and r.rewinds > found.rewinds]:
+                step = max(newer, key=lambda record: record.rewinds).step
+                warnings.warn(_explain_rewind(folder, step, found.path), stacklevel=2)
+        return path
 
     def best(self) -> Path | None:
         """The sound file with the best metric, the earliest on a tie; None if no file has one."""
         if self._criterion is None:
             raise ValueError('best() needs a criterion, such as Manager(..., best=("loss", "min"))')
-        return self._first_sound(_ranked(self._entries(warn=True), self._criterion))
+        folder = self._folder()
+        return folder.first_sound(ranked(folder.records(warn=True), self._criterion))
+
+    def entries(self) -> list[Entry]:
+        """Each checkpoint's step, path and metrics, from the lowest step up.
+
+        It reads only the headers, so it warns of a truncated file but not of an altered array.
+        """
+        records = self._folder().records(warn=True)
+        return [Entry(record.step, record.path, record.metrics) for record in reversed(records)]
+
+    def _folder(self) -> Folder:
+        _background.wait_for(self._directory)
+        return Folder(self._directory, self._known_sound)
 
     def _read_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
         if metrics is None:
@@ -103,76 +194,30 @@ class Manager:
             )
         return {name: float(_scalar(f"metrics[{name!r}]", x)) for name, x in metrics.items()}
 
-    def _files(self) -> list[tuple[int, Path]]:
-        """Steps and paths, newest first."""
-        if not self._directory.exists():
-            return []
-        matches = [(_FILE_NAME.fullmatch(path.name), path) for path in self._directory.iterdir()]
-        return sorted([(int(m[1]), path) for m, path in matches if m and path.is_file()])[::-1]
-
-    def _entries(self, warn: bool) -> list[_Entry]:
-        """The files that a manager wrote under their present names, newest first."""
-        entries = []
-        for step, path in self._files():
-            try:
-                entry = _read_entry(path)
-            except (FileNotFoundError, ValueError) as error:
-                if warn and isinstance(error, ValueError):
-                    warnings.warn(f"skipping a checkpoint: {error}", stacklevel=3)
-                continue
-            if entry is not None and entry.step == step:
-                entries.append(entry)
-        return entries
-
-    def _first_sound(self, paths: Iterable[Path], *, trust_memory: bool = False) -> Path | None:
-        for path in paths:
-            try:
-                stamp = _stamp(path)
-                if not (trust_memory and stamp in self._known_sound):
-                    with open_checkpoint(path) as reader:
-                        read_outline(reader)
-                        reader.check_unread()
-            except DamagedFileError as error:
-                self._known_sound.discard(stamp)
-                warnings.warn(f"skipping a checkpoint: {error}", stacklevel=3)
-            except FileNotFoundError:  # The writer pruned it while this process was looking.
-                pass
-            else:
-                self._known_sound.add(stamp)
-                return path
-        return None
-
-    def _tidy(self, saved: Path, step: int) -> None:
-        try:
-            self._known_sound.add(_stamp(saved))
-            remove_leftovers(self._directory, _FILE_NAME)
-            for path in self._surplus(step):
-                path.unlink(missing_ok=True)
-        except OSError as error:  # The new file is safe, which is no reason to end the run.
-            warnings.warn(f"could not prune {self._directory}: {error}", stacklevel=2)
-
-    def _surplus(self, step: int) -> list[Path]:
-        if self._keep is None:
-            return []
-        entries = self._entries(warn=False)
-        # After a fall back or a rewind, later steps must not push out the one just saved.
-        old = [entry.path for entry in entries if entry.step <= step][self._keep :]
-        if not old:
-            return []
-        # The files' own criteria count too, in case this manager was made without one.
-        criteria = {entry.best for entry in entries if entry.best is not None}
-        best = {self._first_sound(_ranked(entries, c), trust_memory=True) for c in criteria}
-        return [path for path in old if path not in best]
+    def _new_record(self, folder: Folder, step: int, metrics: dict[str, float]) -> Record:
+        steps = folder.steps()
+        later = folder.records([s for s in steps if s > step])
+        previous = next(filter(None, (folder.record(s) for s in steps if s < step)), None)
+        replaced = folder.record(step) if step in steps else None
+        counts = [record.rewinds for record in (previous, replaced) if record is not None]
+        rewinds = max([0, *counts, *[record.rewinds + 1 for record in later]])
+        # A damaged later file is why the run fell back, and `latest` passes over it.
+        if ahead := folder.first_sound([r.path for r in later], trust_memory=True, warn=False):
+            validation.warn_once(("rewind", ahead), _explain_rewind(folder, step, ahead))
+        criterion = self._criterion
+        if replaced is not None:
+            # Without its metric, the best file would be pruned.
+            ranked_by = replaced.best and replaced.best[0]
+            kept = {k: v for k, v in replaced.metrics.items() if not metrics or k == ranked_by}
+            metrics, criterion = kept | metrics, criterion or replaced.best
+        return Record(folder.path_of(step), step, metrics, criterion, rewinds)
 
 
-def _read_criterion(best: Any) -> _Criterion:
-    if not isinstance(best, (tuple, list)) or len(best) != 2 or not isinstance(best[0], str):
-        raise TypeError(f'best must be a pair such as ("loss", "min"), got {best!r}')
-    return best[0], validation.choice("best[1]", best[1], ("min", "max"))
-
-
-def _read_step(step: Any) -> int:
-    return validation.integer("step", _scalar("step", step), minimum=0)
+def _explain_rewind(folder: Folder, step: int, ahead: Path) -> str:
+    return (
+        f"step {step} was saved after {ahead.name}, but latest() gives the highest step. If the "
+        f"run was rewound, delete the steps above {step} or move them out of {folder.path}"
+    )
 
 
 def _scalar(name: str, value: Any) -> Any:
@@ -180,24 +225,3 @@ def _scalar(name: str, value: Any) -> Any:
         return to_numpy(value).item()
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be one number, got {value!r}") from None
-
-
-def _read_entry(path: Path) -> _Entry | None:
-    with open_checkpoint(path) as reader, reader.parsing():
-        if _RECORD not in reader.metadata:
-            return None
-        record = from_json(reader.metadata[_RECORD])
-        metrics = {name: float(value) for name, value in record["metrics"].items()}
-        best = None if record["best"] is None else _read_criterion(record["best"])
-        return _Entry(path, record["step"], metrics, best)
-
-
-def _ranked(entries: Iterable[_Entry], criterion: _Criterion) -> list[Path]:
-    name, sign = criterion[0], 1 if criterion[1] == "min" else -1
-    scores = [(sign * e.metrics.get(name, math.nan), e.step, e.path) for e in entries]
-    return [path for *_, path in sorted(row for row in scores if not math.isnan(row[0]))]
-
-
-def _stamp(path: Path) -> tuple[Path, int, int]:
-    status = path.stat()
-    return path, status.st_mtime_ns, status.st_size

@@ -1,9 +1,16 @@
-"""Writing a checkpoint, from one process or from all of them together."""
+"""Writing a checkpoint, from one process or from all of them together.
 
+A save takes the arrays to the host, writes them to a temporary file, and renames that. Only the
+first step communicates, so the other two may run in a thread.
+"""
+
+import functools
 import io
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import numpy as np
 import xxhash
@@ -14,10 +21,13 @@ from dualutils._core import validation
 from dualutils._core.files import StrPath, as_path, atomic_write
 from dualutils._core.processes import failing_together
 from dualutils._core.types import Tree
-from dualutils.checkpoint import _container
+from dualutils.checkpoint import _background, _container
+from dualutils.checkpoint._container import Tensor
 from dualutils.checkpoint._decoding import PROCESSES, TREE
 from dualutils.checkpoint._dtypes import ITEM_SIZES
 from dualutils.checkpoint._encoding import Encoder, Leaf
+
+_ALIGNMENT = 64
 
 
 class Destination(NamedTuple):
@@ -28,14 +38,67 @@ class Destination(NamedTuple):
     after: Callable[[], None] = lambda: None
 
 
-def save(path: StrPath, tree: Tree, *, collective: bool = False, per_process: Tree = None) -> None:
+@overload
+def save(
+    path: StrPath,
+    tree: Tree,
+    *,
+    collective: bool = False,
+    per_process: Tree = None,
+    wait: Literal[True] = True,
+) -> None: ...
+
+
+@overload
+def save(
+    path: StrPath,
+    tree: Tree,
+    *,
+    collective: bool = False,
+    per_process: Tree = None,
+    wait: Literal[False],
+) -> Future[Path]: ...
+
+
+@overload
+def save(
+    path: StrPath, tree: Tree, *, collective: bool = False, per_process: Tree = None, wait: bool
+) -> Future[Path] | None: ...
+
+
+def save(
+    path: StrPath,
+    tree: Tree,
+    *,
+    collective: bool = False,
+    per_process: Tree = None,
+    wait: bool = True,
+) -> Future[Path] | None:
     """Write `tree` to one safetensors file, which replaces `path` only once it is whole on disk.
 
-    The tree may hold arrays of any backend, PRNG keys, Python's containers and scalars, Namespaces,
-    dataclasses and JAX pytrees. By default the calling process writes, and nothing communicates.
-    With `collective`, every process calls this: shards are gathered, the main process writes its
-    tree, and a failure on one is raised on all. Each one's `per_process` tree is stored too, for
-    `load_per_process`.
+    It first waits for this process's earlier background save. If that failed, and nobody has been
+    told, its error is raised and this save does not start.
+
+    Args:
+        path: The file. Missing folders are made, a link is followed, and a file that is replaced
+            keeps its permissions.
+        tree: Arrays of any backend, PRNG keys, and Python's scalars, in Python's containers,
+            Namespaces, dataclasses and JAX pytrees.
+        collective: Whether every process calls this. Shards are then gathered, the main process
+            writes its tree, and a failure on one is raised on all. Otherwise the calling process
+            writes, and nothing communicates.
+        per_process: A tree that differs between processes, such as `run.rng_state()`. Each one's
+            is stored, for `load_per_process`.
+        wait: With False, copy the tree to the host and write it in a thread. The arrays may be
+            changed or donated as soon as this returns.
+
+    Returns:
+        None; with `wait=False`, a future of the path, whose `result()` raises any failure. In a
+        collective save only the main process's future follows the write; the others' are done.
+
+    Raises:
+        TypeError: If the tree holds something that only pickle could store.
+        ValueError: If an array has no values, or spans processes without `collective`.
 
     >>> import tempfile, dualutils as du
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -43,16 +106,31 @@ def save(path: StrPath, tree: Tree, *, collective: bool = False, per_process: Tr
     ...     du.checkpoint.load(f"{folder}/last.safetensors")
     {'epoch': 3, 'weight': array([1., 1.])}
     """
-    save_to(lambda: Destination(as_path("path", path)), tree, collective, per_process)
+    saved = save_to(
+        lambda _: Destination(as_path("path", path)), tree, collective, per_process, wait
+    )
+    return saved if isinstance(saved, Future) else None
 
 
 def save_to(
-    find_destination: Callable[[], Destination], tree: Tree, collective: bool, per_process: Tree
-) -> Path:
-    """`find_destination` checks the caller's arguments, and so must fail on all ranks or none."""
+    find_destination: Callable[[bool], Destination],
+    tree: Tree,
+    collective: bool,
+    per_process: Tree,
+    wait: bool,
+) -> Path | Future[Path]:
+    """`find_destination` checks the caller's arguments, and so must fail on all ranks or none.
+
+    It is told whether this process is the one that writes.
+    """
     together = validation.flag("collective", collective) and distributed.world_size() > 1
+    writes = not together or distributed.is_main()
     with failing_together("save", together) as planning:
-        destination = find_destination()
+        wait = validation.flag("wait", wait)
+        _background.finish()
+        destination = find_destination(writes)
+        if writes and destination.path.is_dir():
+            raise IsADirectoryError(f"{destination.path} is a folder; path must name a file")
         plan = _Plan("tree", tree)
         if not together:
             plan.require_local("every process must call save with collective=True")
@@ -68,16 +146,45 @@ def save_to(
         parts = np.split(distributed.gather(own) if together else own, np.cumsum(sizes)[:-1])
         plan.add_processes([part.tobytes() or _pack_tree(None) for part in parts])
 
+    future: Future[Path] = Future()
     with failing_together("save", together):
         pending = iter(plan.leaves)
+        write = functools.partial(
+            _write_file,
+            destination._replace(path=destination.path.absolute()),
+            plan.tensors,
+            plan.metadata,
+        )
         try:
-            if not together or distributed.is_main():
-                _write_file(destination, plan, (leaf.fetch() for leaf in pending))
+            if not writes:
+                future.set_result(destination.path)
+            elif wait:
+                write(leaf.fetch() for leaf in pending)
+            else:
+                future = _background.start(
+                    destination.path,
+                    lambda: functools.partial(write, _snapshot(plan.leaves, pending)),
+                )
         except Exception:
             _join_gathers(pending)  # The others are waiting in them.
             raise
         _join_gathers(pending)
-    return destination.path
+    return destination.path if wait else future
+
+
+def _snapshot(leaves: Sequence[Leaf], pending: Iterator[Leaf]) -> list[NDArray[np.uint8]]:
+    """Each leaf's bytes, in memory that nothing else refers to. `pending` yields the `leaves`."""
+    # One block for all that must be copied: it can have huge pages, and is freed at once.
+    shared = [leaf.hooks.fetch_is_view(leaf.array) for leaf in leaves]
+    sizes = [
+        leaf.tensor.size if is_view else 0 for leaf, is_view in zip(leaves, shared, strict=True)
+    ]
+    starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+    block = np.empty(starts[-1], np.uint8)
+    return [
+        leaf.copy_into(block[start : start + leaf.tensor.size]) if is_view else leaf.fetch()
+        for leaf, is_view, start in zip(pending, shared, starts, strict=False)
+    ]
 
 
 def _join_gathers(leaves: Iterator[Leaf]) -> None:
@@ -91,12 +198,16 @@ class _Plan:
 
     def __init__(self, argument: str, tree: Tree) -> None:
         self._encoder = Encoder(argument)
-        self._metadata = {TREE: _container.to_json(self._encoder.encode(tree))}
+        self.metadata = {TREE: _container.to_json(self._encoder.encode(tree))}
 
     @property
     def leaves(self) -> list[Leaf]:
         # Widest first keeps every tensor aligned, for readers that map the file into memory.
         return sorted(self._encoder.leaves, key=lambda leaf: -ITEM_SIZES[leaf.tensor.dtype])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf.tensor for leaf in self.leaves]
 
     def _sharded(self) -> list[Leaf]:
         return [leaf for leaf in self.leaves if not leaf.hooks.is_local(leaf.array)]
@@ -111,22 +222,17 @@ class _Plan:
 
     def add_processes(self, packed: list[bytes]) -> None:
         names = [self._encoder.add_bytes(data, ("per_process", i)) for i, data in enumerate(packed)]
-        self._metadata[PROCESSES] = _container.to_json(names)
-
-    def write(
-        self, file: BinaryIO, contents: Iterator[NDArray[np.uint8]], metadata: Mapping[str, str]
-    ) -> None:
-        tensors = [leaf.tensor for leaf in self.leaves]
-        _container.write(file, tensors, contents, {**self._metadata, **metadata})
+        self.metadata[PROCESSES] = _container.to_json(names)
 
 
 def _write_file(
-    destination: Destination, plan: _Plan, contents: Iterator[NDArray[np.uint8]]
+    destination: Destination,
+    tensors: Sequence[Tensor],
+    metadata: Mapping[str, str],
+    contents: Iterable[NDArray[np.uint8]],
 ) -> None:
-    if destination.path.is_dir():
-        raise IsADirectoryError(f"{destination.path} is a folder; path must name a file")
     with atomic_write(destination.path) as file:
-        plan.write(file, contents, destination.metadata)
+        _container.write(file, tensors, contents, {**metadata, **destination.metadata})
     destination.after()
 
 
@@ -138,5 +244,5 @@ def _pack_tree(per_process: Tree) -> bytes:
     """A process's own tree is a whole checkpoint, so the outer header stays small in a big job."""
     plan, file = _Plan("per_process", per_process), io.BytesIO()
     plan.require_local("it belongs in tree")
-    plan.write(file, (leaf.fetch() for leaf in plan.leaves), {})
+    _container.write(file, plan.tensors, (leaf.fetch() for leaf in plan.leaves), plan.metadata)
     return file.getvalue()

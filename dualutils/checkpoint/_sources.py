@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from dualutils._core import trees
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.types import Tree
-from dualutils.checkpoint import _dtypes
+from dualutils.checkpoint import _background, _dtypes
 from dualutils.checkpoint._container import Reader
 from dualutils.checkpoint._decoding import StoredArray, open_saved, read_outline
 
@@ -120,6 +120,7 @@ def open_checkpoint(path: StrPath) -> Iterator[File]:
 
 @contextlib.contextmanager
 def open_source(path: Path) -> Iterator[Source]:
+    _background.wait_for(path)
     if path.is_dir():
         path = _find_in_folder(path)
     with contextlib.ExitStack() as stack:

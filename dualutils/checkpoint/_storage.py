@@ -19,13 +19,19 @@ class Storage(Protocol):
         """
 
     def is_readable(self, x: Array) -> bool:
-        """False for an array without values: traced, donated, lazy, or on the meta device."""
+        """False for an array without values: traced, donated, lazy, or on the meta device.
+
+        Raises `TypeError` for a kind of array whose values cannot be taken out.
+        """
 
     def is_local(self, x: Array) -> bool:
         """Whether this process holds all of `x`."""
 
     def fetch(self, x: Array) -> NDArray[Any]:
         """All of `x` on the host. Unless it is local, every process must call this."""
+
+    def fetch_is_view(self, x: Array) -> bool:
+        """Whether what `fetch` gives may share the memory of `x`."""
 
     def wrap_on_host(self, values: NDArray[Any], key_impl: str | None) -> Array:
         """`values` as the backend's array on the host; left in NumPy if its dtype would change."""

@@ -19,8 +19,15 @@ _ESCAPE_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 def get_logger(directory: StrPath | None = None) -> logging.Logger:
     """The run's logger: to stderr and, once given a directory, to the end of `log.txt` there.
 
-    It is silent off the main process. Calling again never repeats a line: another directory
-    moves the file, and none leaves it as it is. `Progress.track` reports here too.
+    It is silent off the main process, and calling again never repeats a line. `Progress.track`
+    reports here too.
+
+    Args:
+        directory: The folder for `log.txt`, which is made if it is missing. Another folder moves
+            the log there, and None leaves it where it is.
+
+    Returns:
+        The standard logger named "dualutils", at level INFO.
 
     >>> get_logger().name
     'dualutils'

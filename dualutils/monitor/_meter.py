@@ -23,6 +23,9 @@ class Meter:
     An update keeps no graph and does not wait for an accelerator; reading any attribute does.
     Over no values every statistic is NaN, and so is one over a NaN.
 
+    Args:
+        window: How many of the latest updates `window_mean`, `median` and `max` cover.
+
     >>> meter = Meter(window=2)
     >>> for loss, batch_size in [(4.0, 6), (2.0, 2), (1.0, 2)]:
     ...     meter.update(loss, batch_size)
@@ -45,9 +48,12 @@ class Meter:
         self._own_at_sync = self._all_at_sync = (0.0, 0.0)
 
     def update(self, value: float | Array, n: float | Array = 1) -> None:
-        """Add the mean `value` of `n` samples. Each is a number or any backend's scalar.
+        """Add one batch's mean.
 
-        With `n=0` the value is ignored, so the NaN mean of a fully masked batch does no harm.
+        Args:
+            value: A number, or any backend's array of one element.
+            n: How many samples `value` is the mean of, as a number or such an array. With 0 the
+                value is ignored, so the NaN mean of a fully masked batch does no harm.
         """
         try:
             scalar = readers[type(value)](value)  # One more call here would cost a tenth.

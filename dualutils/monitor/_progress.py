@@ -21,6 +21,12 @@ _Item = TypeVar("_Item")
 class Progress:
     """A `Meter` for each name, in `meters` and as `progress[name]`.
 
+    Args:
+        window: The `window` of each meter.
+
+    Attributes:
+        meters: The meters by name, in the order of their first update.
+
     >>> progress = Progress()
     >>> for loss in progress.track([3.0, 1.0], "epoch 0"):
     ...     progress.update(n=32, loss=loss)
@@ -33,7 +39,12 @@ class Progress:
         self.meters: dict[str, Meter] = {}
 
     def update(self, /, n: float | Array = 1, **values: float | Array) -> None:
-        """Add each value, the mean of `n` samples, to its meter. If one is bad, none is added."""
+        """Add each value to the meter of its name. If one is bad, none is added.
+
+        Args:
+            n: How many samples each value is the mean of.
+            **values: Numbers, or any backend's arrays of one element.
+        """
         weight = read_weight(n)
         scalars = {name: start_reading(name, value) for name, value in values.items()}
         for name, scalar in scalars.items():
@@ -52,7 +63,16 @@ class Progress:
         """Yield the items, and report after the first, every `every`th and the last.
 
         A report is a line for `get_logger()`; a terminal shows a bar in its place. Only reports
-        wait for an accelerator. `total` gives an ETA to an iterable that has no length.
+        wait for an accelerator.
+
+        Args:
+            iterable: The loop's items, such as a DataLoader.
+            description: The text that starts each report.
+            every: The number of items between reports, over which the pace is averaged.
+            total: The number of items, which gives an ETA to an iterable that has no length.
+
+        Returns:
+            An iterator of the same items.
         """
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"iterable must be iterable, got {type(iterable).__name__}")

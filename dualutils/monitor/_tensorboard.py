@@ -1,8 +1,6 @@
-"""TensorBoard event files, written by tensorboardX, from any backend's arrays."""
+"""TensorBoard event files, encoded by tensorboardX, from any backend's arrays."""
 
 import math
-import os
-import time
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +13,7 @@ from dualutils._core.dispatch import dispatch
 from dualutils._core.files import StrPath
 from dualutils._core.images import Layout, read_layout
 from dualutils._core.types import Array
+from dualutils.monitor._events import EventFile
 from dualutils.monitor._logger import as_directory
 from dualutils.monitor._scalars import finish_reading, start_reading
 
@@ -24,8 +23,13 @@ _BINS = 64
 class TensorBoard:
     """Writes events to `directory` on the main process, and does nothing on the others.
 
-    Each call waits for its values. Events reach the disk within seconds, and at `close`, at the
-    end of a `with` block or at exit. It needs the `tensorboard` extra.
+    Each call waits for its values and writes its event at once, so a killed process loses none.
+    If the disk is full, events are dropped with a warning. It needs the `tensorboard` extra.
+
+    Args:
+        directory: The run's folder, which is made at the first event.
+        resume_from: The step of the checkpoint that the run continues from. Once there is a new
+            event, TensorBoard hides the older ones of any later step.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder, TensorBoard(folder) as board:
@@ -33,29 +37,42 @@ class TensorBoard:
     ...     board.stats("temperature", [0.5, 1.0, 4.0], step=1)
     """
 
-    def __init__(self, directory: StrPath) -> None:
-        try:
-            from tensorboardX import SummaryWriter
-        except ModuleNotFoundError as error:
-            raise missing_extra("dualutils.monitor.TensorBoard", "tensorboard", error) from error
-        self._writer_type = SummaryWriter
+    # There is no file before the first event or after `close`, so a board can then be pickled.
+    _events: EventFile | None = None
+    _first_new_step: int | None = None
+
+    def __init__(self, directory: StrPath, *, resume_from: int | None = None) -> None:
+        _encoders()
         self._directory = as_directory(directory)
         self._was_main = du.distributed.is_main()
-        self._writer: Any = None
+        if resume_from is not None:
+            self._first_new_step = _read_step(resume_from, "resume_from") + 1
 
     def scalar(self, name: str, value: float | Array, step: int | Array) -> None:
-        """Record one number."""
+        """Record one number.
+
+        Args:
+            name: The curve's tag, which is kept as it is. Slashes group tags.
+            value: A number, or any backend's array of one element.
+            step: The position on the x axis, a whole number or such an array.
+        """
         if self._accepts(name):
             value = finish_reading(start_reading("value", value))
-            self._open().add_scalar(name, value, _read_step(step))
+            self._write(name, _encoders().scalar("_", value), _read_step(step))
 
     def histogram(self, name: str, array: Array, step: int | Array) -> None:
-        """Record the distribution of the finite elements, if there are any."""
+        """Record the distribution of the finite elements, if there are any.
+
+        Args:
+            name: The tag.
+            array: Real numbers, of any shape.
+            step: The step.
+        """
         if self._accepts(name):
             values, step = _read_values(array), _read_step(step)
             finite = values[np.isfinite(values)]
             if finite.size:
-                self._open().add_histogram(name, finite, step, bins=_bin_edges(finite))
+                self._write(name, _encoders().histogram("_", finite, _bin_edges(finite)), step)
 
     def images(
         self,
@@ -67,15 +84,32 @@ class TensorBoard:
         value_range: tuple[float, float] = (-1, 1),
         layout: Layout | None = None,
     ) -> None:
-        """Record a batch as one grid. It is uint8, or floats in `value_range`."""
+        """Record a batch of images as one grid.
+
+        Args:
+            name: The tag.
+            images: `(N, C, H, W)` or `(N, H, W, C)`; uint8, or floats in `value_range`.
+            step: The step.
+            columns: Images in a row of the grid, as in `generative.image_grid`.
+            value_range: The floats that stand for black and white.
+            layout: "NCHW" or "NHWC", where the shape does not tell.
+        """
         if self._accepts(name):
             pixels = du.generative.to_uint8(images, value_range=value_range)
             layout = read_layout(pixels, layout)
             grid = du.to_numpy(du.generative.image_grid(pixels, columns, layout=layout))
-            self._open().add_image(name, grid, _read_step(step), dataformats=layout[1:])
+            self._write(
+                name, _encoders().image("_", grid, dataformats=layout[1:]), _read_step(step)
+            )
 
     def stats(self, name: str, array: Array, step: int | Array) -> None:
-        """Record `name/highest`, `/lowest`, `/mean` and `/std` (over n - 1), and a histogram."""
+        """Record `name/highest`, `/lowest`, `/mean` and `/std` (over n - 1), and a histogram.
+
+        Args:
+            name: The histogram's tag, and the start of the others.
+            array: Real numbers, of any shape.
+            step: The step.
+        """
         if self._accepts(name):
             values, step = _read_values(array), _read_step(step)
             summary = dict.fromkeys(["highest", "lowest", "mean", "std"], math.nan)
@@ -88,11 +122,16 @@ class TensorBoard:
                 self.scalar(f"{name}/{statistic}", value, step)
             self.histogram(name, values, step)
 
+    def flush(self) -> None:
+        """Wait until every event is on the disk itself, as it otherwise is within seconds."""
+        if self._events is not None:
+            self._events.flush()
+
     def close(self) -> None:
-        """Write everything out. A later event starts another file in the same directory."""
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
+        """Flush and close the file. A later event starts another in the same directory."""
+        if self._events is not None:
+            self._events.close()
+            self._events = None
 
     def __enter__(self) -> Self:
         return self
@@ -104,20 +143,27 @@ class TensorBoard:
         validation.require_type("name", name, str)
         return self._was_main and du.distributed.is_main()
 
-    def _open(self) -> Any:
-        if self._writer is None:
-            # Files are named by the second, so without a suffix one could overwrite another.
-            suffix = f".{time.time_ns()}.{os.getpid()}"
-            self._writer = self._writer_type(
-                str(self._directory), flush_secs=5, filename_suffix=suffix
-            )
-        return self._writer
+    def _write(self, name: str, summary: Any, step: int) -> None:
+        # The encoders would turn "acc@1" into "acc_1", and so join two curves.
+        summary.value[0].tag = name.encode(errors="backslashreplace").decode()
+        if self._events is None:
+            self._events = EventFile(self._directory)
+        if self._events.write(step, summary, self._first_new_step):
+            self._first_new_step = None
 
 
-def _read_step(step: int | Array) -> int:
-    number = finish_reading(start_reading("step", step))
+def _encoders() -> Any:
+    try:
+        from tensorboardX import summary
+    except ModuleNotFoundError as error:
+        raise missing_extra("dualutils.monitor.TensorBoard", "tensorboard", error) from error
+    return summary
+
+
+def _read_step(step: int | Array, name: str = "step") -> int:
+    number = finish_reading(start_reading(name, step))
     if not number.is_integer():
-        raise ValueError(f"step must be a whole number, got {number}")
+        raise ValueError(f"{name} must be a whole number, got {number}")
     return int(number)
 
 

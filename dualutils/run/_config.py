@@ -20,10 +20,17 @@ _BRACE_OR_STRING = re.compile(r'[{}]|("(?:[^"\\]|\\.)*+")(\s*:)?')
 
 
 def save_config(directory: StrPath, config: Any) -> Path:
-    """Write a mapping, Namespace or dataclass to `directory/config.json`, and return that path.
+    """Write a run's settings to `directory/config.json`.
 
     Arrays become numbers or lists; paths, dtypes, devices and functions become text. An earlier
     file is replaced only once the new one is whole.
+
+    Args:
+        directory: The run's folder, which is made if it is missing.
+        config: A mapping, a Namespace or a dataclass, which may hold others.
+
+    Returns:
+        The file's path.
 
     >>> import tempfile, numpy as np
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -91,10 +98,18 @@ def _to_key(key: Any, path: trees.Path) -> str:
 
 
 def load_config(directory: StrPath) -> dict[str, Any]:
-    """Read `directory/config.json`, or the JSON file that `directory` names.
+    """Read a run's settings.
 
-    It may be UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line endings. Anything
-    else that is wrong, a repeated key included, raises `ValueError` with the file and the line.
+    The file may be UTF-8, UTF-16 or UTF-32, with or without a BOM, and with any line endings.
+
+    Args:
+        directory: The folder that holds `config.json`, or the path of a JSON file.
+
+    Returns:
+        The settings, as JSON's dicts, lists and scalars.
+
+    Raises:
+        ValueError: If the file is not a JSON object, or repeats a key. It names the line.
     """
     file = as_path("directory", directory)
     if not file.is_file() and (file.is_dir() or file.suffix != ".json"):

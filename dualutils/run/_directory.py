@@ -1,5 +1,6 @@
 """Making a run's folder, and the guards on emptying one."""
 
+import fnmatch
 import os
 import shutil
 from pathlib import Path
@@ -8,14 +9,25 @@ from dualutils._core import validation
 from dualutils._core.files import StrPath, as_path
 from dualutils.run._config import CONFIG_NAME
 
+_RUN_FILES = ("log.txt", "step_[0-9]*.safetensors")
+
 
 def prepare_directory(path: StrPath, *, overwrite: bool = False, resume: bool = False) -> Path:
     """Make the folder and its parents, and return it. It never asks a question.
 
-    A folder that holds anything raises `FileExistsError`, unless `resume` keeps its contents or
-    `overwrite` deletes them. `overwrite` refuses the root, the home folder, the working folder,
-    their parents, and what an empty run name leads to: a path with no last name, such as
-    "runs/", or a folder of other runs.
+    Args:
+        path: The run's folder.
+        overwrite: Delete what the folder holds. This is refused for the root, the home folder,
+            the working folder, their parents, and what an empty run name leads to: a path with no
+            last name, such as "runs/", or a folder with other runs in it at any depth.
+        resume: Keep what the folder holds.
+
+    Returns:
+        The folder, with `~` expanded.
+
+    Raises:
+        FileExistsError: If the folder holds anything, and neither flag is set.
+        ValueError: If `overwrite` is refused. Nothing has been deleted.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as runs:
@@ -54,9 +66,33 @@ def _reason_to_keep(folder: Path, spelling: str) -> str | None:
     # pathlib would drop the very ending that is being looked for.
     if os.path.split(spelling)[1].strip() in ("", ".", ".."):
         return "it does not end in a folder's name, so the run's name may be empty"
-    if not (real / CONFIG_NAME).exists():
-        for config in real.glob(f"*/{CONFIG_NAME}"):
-            return f"it holds other runs, such as {config.parent.name!r}"
+    if (run := _find_run_inside(real)) is not None:
+        return (
+            f"it holds other runs, such as {run.relative_to(real).as_posix()!r}. If it is one "
+            "run, mark it as one with save_config"
+        )
+    return None
+
+
+def _find_run_inside(folder: Path) -> Path | None:
+    """A run below `folder`, unless that is a run itself, whose parts may have configs too."""
+    if not folder.exists() or (folder / CONFIG_NAME).exists():
+        return None
+    for config in folder.glob(f"*/{CONFIG_NAME}"):  # Unlike the walk, this sees through a link.
+        return config.parent
+    holders: dict[str, list[Path]] = {kind: [] for kind in _RUN_FILES}
+    for parent, _, files in os.walk(folder):
+        if CONFIG_NAME in files:
+            return Path(parent)
+        for kind in _RUN_FILES:
+            if fnmatch.filter(files, kind):
+                holders[kind].append(Path(parent))
+    if any(folder in found for found in holders.values()):
+        return None
+    # Runs need not save a config. One run may keep each kind of file in one subfolder of its own.
+    for found in holders.values():
+        if len(found) > 1 or (found and found[0].parent != folder):
+            return found[0]
     return None
 
 

@@ -42,8 +42,12 @@ def _in_use() -> dict[str, Seeding]:
 def seed_everything(seed: int, *, deterministic: bool = False) -> None:
     """Seed Python, NumPy and, if it has been imported, torch on every device.
 
-    `deterministic` also makes torch and XLA use only kernels that repeat exactly; False leaves
-    those settings alone. JAX has no global generator: pass the seed to `jax.random.key`.
+    JAX has no global generator: pass the seed to `jax.random.key`.
+
+    Args:
+        seed: An integer in [0, 2**32).
+        deterministic: Also make torch and XLA use only kernels that repeat exactly. False leaves
+            those settings alone.
 
     >>> seed_everything(0)
     >>> round(random.random(), 4)
@@ -64,6 +68,9 @@ def worker_init_fn(worker_id: int) -> None:
     """For `DataLoader(worker_init_fn=...)`: seed Python and NumPy anew in each worker and epoch.
 
     Both get `torch.initial_seed() % 2**30 + worker_id`.
+
+    Args:
+        worker_id: The worker's number, which the DataLoader passes.
     """
     worker_id = validation.integer("worker_id", worker_id, minimum=0)
     seeds = [seed for hooks in _in_use().values() if (seed := hooks.loader_seed()) is not None]
@@ -76,6 +83,9 @@ def worker_init_fn(worker_id: int) -> None:
 
 def rng_state() -> dict[str, Any]:
     """The state of every generator that `seed_everything` seeds, as a tree that can be saved.
+
+    Returns:
+        A dict of NumPy arrays and Python values, for `set_rng_state`. Each process has its own.
 
     >>> state = rng_state()
     >>> first = random.random()
@@ -96,7 +106,14 @@ def rng_state() -> dict[str, Any]:
 
 
 def set_rng_state(state: Mapping[str, Any]) -> None:
-    """Restore what `rng_state` returned. A state that is not one changes nothing."""
+    """Put every generator back as it was.
+
+    Args:
+        state: What `rng_state` returned. Its arrays may be on any backend.
+
+    Raises:
+        ValueError: If it is no such state. No generator has then changed.
+    """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be what rng_state() returned, got {type(state).__name__}")
     if not {"python", "numpy"} <= state.keys() <= {"python", *BACKENDS}:

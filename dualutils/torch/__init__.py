@@ -8,6 +8,14 @@ from dualutils.torch._curriculum import CurriculumLoss
 from dualutils.torch._ema import ModelEMA
 from dualutils.torch._fds import FDSLayer
 from dualutils.torch._sampler import EvalSampler
+from dualutils.torch._train_sampler import TrainSampler
 from dualutils.torch._weights import set_requires_grad
 
-__all__ = ["CurriculumLoss", "EvalSampler", "FDSLayer", "ModelEMA", "set_requires_grad"]
+__all__ = [
+    "CurriculumLoss",
+    "EvalSampler",
+    "FDSLayer",
+    "ModelEMA",
+    "TrainSampler",
+    "set_requires_grad",
+]

@@ -16,6 +16,10 @@ class EvalSampler(Sampler[list[int]]):
     Every process gets as many batches, all full-sized. `masked` adds to each batch its samples'
     indices and the mask that hides the padding.
 
+    Args:
+        dataset: The dataset, or its length.
+        batch_size: Samples in each process's batch.
+
     >>> from torch.utils.data import DataLoader
     >>> dataset = [10, 11, 12]
     >>> sampler = EvalSampler(dataset, batch_size=2)
@@ -36,7 +40,15 @@ class EvalSampler(Sampler[list[int]]):
         return (indices.tolist() for indices, _ in self._batches)
 
     def masked(self, loader: Iterable[Any]) -> Iterator[tuple[Any, Tensor, Tensor]]:
-        """Yield `(batch, indices, mask)` from a loader whose `batch_sampler` is this one."""
+        """Yield `(batch, indices, mask)` from a loader whose `batch_sampler` is this one.
+
+        Args:
+            loader: The DataLoader, or a wrapper that yields its batches in order.
+
+        Yields:
+            Each batch, with int64 `indices` and a boolean `mask` of shape `(batch_size,)`. The
+            mask is False for padding.
+        """
         if not getattr(loader, "in_order", True):
             raise ValueError("loader must keep its batches in order, got in_order=False")
         if isinstance(loader, DataLoader) and loader.batch_size is not None:

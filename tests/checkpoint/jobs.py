@@ -60,7 +60,7 @@ def _error_of(call, *arguments, **options):
 
 def _failures(path, sharded):
     def fill_the_disk(file, tensors, contents, metadata):
-        next(contents)
+        next(iter(contents))
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def together(tree, to=path, **options):
@@ -69,7 +69,13 @@ def _failures(path, sharded):
     main = du.distributed.is_main()
     with mock.patch.object(_container, "write", fill_the_disk):
         full = together([sharded] * 3)
+        assert together([sharded] * 3, wait=False) is None
+        at_the_next_save = together([sharded] * 3)
+        assert together([sharded] * 3, wait=False) is None
+        at_wait = _error_of(Manager(path.parent).wait, collective=True)
     return {
+        "disk full, at the next save": at_the_next_save,
+        "disk full, at wait": at_wait,
         "disk full": full,
         "no folder": together([sharded] * 3, to=path / "below_a_file"),
         "bad leaf": together(sharded, per_process=1 if main else object()),
@@ -93,6 +99,12 @@ def everything(backend, folder):
     if rank == 1:  # Alone, so either call would hang if it communicated.
         save(folder / "alone", "rank 1")
         results["part"] = framework.local_part(load(path, like={"w": zeros, "rank": 0})["w"])
+
+    manager = Manager(folder / "background")
+    manager.save(1, {"w": sharded}, collective=True, per_process=rank, wait=False)
+    manager.wait(collective=True)
+    results["background"] = load(manager.latest(), backend="numpy")["w"]
+    assert load_per_process(manager.latest()) == rank
 
     ema = du.ema.EMA(0.5)
     state = ema.update(ema.init({"w": zeros}), {"w": sharded})

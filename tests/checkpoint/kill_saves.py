@@ -1,4 +1,4 @@
-"""`kill_saves.py FOLDER N`: kill N processes in the midst of saving, and report what each left.
+"""`kill_saves.py FOLDER N MODE`: kill N processes in the midst of saving; report what each left.
 
 A script of its own, because only a process without a framework's threads can safely fork.
 """
@@ -18,11 +18,19 @@ from dualutils.checkpoint import Manager, load, save
 
 
 def keep_saving(folder, finished, started):
-    manager = Manager(folder / "managed", keep=1)
+    manager, wait = Manager(folder / "managed", keep=1), sys.argv[3] == "blocking"
+    layers = [np.zeros(50_000, int) for _ in range(4)]
     for step in itertools.count(finished.value + 1):
-        tree = {"step": step, "layers": [np.full(50_000, step) for _ in range(4)]}
-        manager.save(step, tree)
-        save(folder / "single.safetensors", tree)
+        for call in (
+            lambda tree: manager.save(tree["step"], tree, wait=wait),
+            lambda tree: save(folder / "single.safetensors", tree, wait=wait),
+        ):
+            for layer in layers:
+                layer[:] = step
+            call({"step": step, "layers": layers})
+            for layer in layers:
+                layer[:] = -1
+        manager.wait()
         finished.value = step
         started.release()
 
@@ -49,6 +57,7 @@ def kill_one(folder, finished, delay):
         "latest": summarise(Manager(folder / "managed").latest()),
         "single": summarise(folder / "single.safetensors"),
         "unfinished_files": len(list(folder.glob("managed/.*"))),
+        "unfinished_single_files": len(list(folder.glob(".*"))),
     }
 
 

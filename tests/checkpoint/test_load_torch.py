@@ -1,5 +1,9 @@
 import argparse
 import collections
+import functools
+import pickle
+import tarfile
+import types
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +52,76 @@ def test_files_from_numpy_1_load(path):
     assert b"numpy._core." in data
     path.write_bytes(data.replace(b"numpy._core.", b"numpy.core."))
     assert_identical(load_torch(path), [np.arange(3), np.float32(2)])
+
+
+def test_versions_and_python_s_other_containers_load(path):
+    history = collections.defaultdict(list, loss=[np.float32(1), np.arange(2)])
+    recent = collections.deque([np.ones(1), 2.0], maxlen=5)
+    saved = {"torch": torch.__version__, "history": history, "recent": recent, "again": history}
+    saved |= {"counts": collections.defaultdict(int, a=1), "empty": collections.deque()}
+    saved |= {
+        "epochs": range(2, 9, 3),
+        "frozen": frozenset([1]),
+        "args": types.SimpleNamespace(a=1),
+    }
+    torch.save(saved, path)
+    loaded = load_torch(path)
+    assert repr(loaded) == repr(saved)
+    assert loaded["again"] is loaded["history"]
+    assert loaded["torch"] > "2.1"
+
+
+class Python2Pickler(pickle._Pickler):
+    """Writes text and bytes alike, with the opcodes of Python 2's `str`."""
+
+    def save_string(self, value):
+        data = value.encode() if isinstance(value, str) else value
+        short = len(data) < 256
+        self.write(pickle.SHORT_BINSTRING if short else pickle.BINSTRING)
+        self.write(len(data).to_bytes(1 if short else 4, "little") + data)
+
+    dispatch = pickle._Pickler.dispatch | {str: save_string, bytes: save_string}
+
+
+def save_as_python_2(contents, path):
+    module = types.SimpleNamespace(__name__="pickle", Pickler=Python2Pickler, dump=pickle.dump)
+    torch.save(contents, path, module, _use_new_zipfile_serialization=False)
+
+
+@pytest.mark.parametrize("best", [np.float64(76.13), np.uint16(0xA9C3)], ids=["bytes", "like_utf8"])
+def test_a_file_of_python_2_loads(path, best):
+    saved = {"state_dict": {"w": torch.ones(2)}, "best": best, "steps": np.arange(3)}
+    save_as_python_2(saved, path)
+    assert_identical(load_torch(path), saved)
+
+
+def save_as_tar(contents, path):
+    with tarfile.open(path, "w") as archive:
+        archive.addfile(tarfile.TarInfo("pickle"))
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (functools.partial(torch.save, pickle_protocol=4), "pickle protocol 4 or later.*again"),
+        (
+            functools.partial(torch.save, pickle_protocol=5, _use_new_zipfile_serialization=False),
+            "pickle protocol 4 or later",
+        ),
+        (save_as_python_2, "written by Python 2"),
+        (save_as_tar, "a tar archive"),
+        (lambda _, path: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS"),
+        (lambda _, path: path.write_text("<!DOCTYPE html><html>Quota"), "a web page"),
+        (lambda _, path: path.write_text("some notes on the run"), "."),
+        (lambda contents, path: save(path, contents), "safetensors"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_what_cannot_be_read_has_its_cause_named(path, write, cause):
+    write({"table": np.ones(100)}, path)
+    with pytest.raises(ValueError, match=f"as a torch file: .*{cause}") as caught:
+        load_torch(path)
+    assert "operand" not in str(caught.value)
 
 
 class Calls:

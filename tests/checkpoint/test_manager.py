@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dualutils.checkpoint import Manager, load, save
+from dualutils.checkpoint import Entry, Manager, load, save
 from support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("error:skipping a checkpoint")
@@ -50,6 +50,7 @@ def test_a_manager_without_a_criterion_spares_the_earlier_best(tmp_path):
     assert steps(tmp_path) == [1, 4]
 
 
+@pytest.mark.filterwarnings("ignore:.*rewound")
 def test_keep_none_keeps_all_and_steps_sort_as_numbers(tmp_path):
     manager = Manager(tmp_path, keep=None)
     paths = [manager.save(step, step) for step in (99_999_999, 100_000_000, 1, 2, 3)]
@@ -105,8 +106,58 @@ def test_a_damaged_best_does_not_cost_the_second_best(tmp_path):
 def test_saving_an_earlier_step_deletes_neither_it_nor_later_ones(tmp_path):
     manager = Manager(tmp_path, keep=2)
     fill(manager, [None, None], 8)
-    fill(manager, [None] * 3)
+    with pytest.warns(UserWarning, match="rewound"):
+        fill(manager, [None] * 3)
     assert steps(tmp_path) == [1, 2, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("best", "metrics"), [(("loss", "min"), None), (None, None), (None, {"top1": 0.5})]
+)
+def test_saving_the_best_step_again_does_not_lose_it(tmp_path, best, metrics):
+    Manager(tmp_path, keep=1, best=("loss", "min")).save(1, "first", {"loss": 0.1})
+    manager = Manager(tmp_path, keep=1, best=best)
+    manager.save(1, "again", metrics)
+    manager.save(2, "worse", {"loss": 0.2})
+    assert manager.entries()[0].metrics == {"loss": 0.1, **(metrics or {})}
+    assert load(Manager(tmp_path, best=("loss", "min")).best()) == "again"
+
+
+def test_new_metrics_replace_the_old_ones(tmp_path):
+    manager = Manager(tmp_path, best=("loss", "min"))
+    manager.save(1, {}, {"loss": 0.1, "top1": 0.9})
+    last, first = manager.save(3, {}), tmp_path / "step_00000001.safetensors"
+    assert manager.entries() == [Entry(1, first, {"loss": 0.1, "top1": 0.9}), Entry(3, last, {})]
+    manager.save(3, {}, {"loss": 0.3, "top1": 0.8})
+    manager.save(3, {}, {"loss": 0.4})
+    assert manager.entries()[1].metrics == {"loss": 0.4}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("remedy", ["delete", "catch up"])
+def test_a_rewind_warns_until_the_abandoned_step_is_gone(tmp_path, remedy):
+    manager, advice = Manager(tmp_path), "after step_00000400.*delete the steps above 3[12]0"
+    _, abandoned = manager.save(300, 0), manager.save(400, 0)
+    with pytest.warns(UserWarning, match=advice) as caught:
+        manager.save(310, 1)
+    newest = manager.save(320, 1)
+    with pytest.warns(UserWarning, match=advice) as caught_later:
+        assert Manager(tmp_path).latest() == abandoned
+    assert {warning.filename for warning in [*caught, *caught_later]} == {__file__}
+    if remedy == "delete":
+        abandoned.unlink()
+    else:
+        newest = manager.save(400, 0)
+    assert Manager(tmp_path).latest() == newest
+
+
+@pytest.mark.filterwarnings("error:.*rewound")
+def test_falling_back_past_a_damaged_file_is_no_rewind(tmp_path):
+    manager = Manager(tmp_path)
+    flip_last_byte(fill(manager, [None], 400)[0])
+    (saved,) = fill(Manager(tmp_path), [None], 310)
+    with pytest.warns(UserWarning, match="skipping"):
+        assert manager.latest() == saved
 
 
 def test_a_failure_to_prune_is_only_a_warning(tmp_path, monkeypatch):
@@ -145,8 +196,9 @@ def test_bad_arguments_are_named_and_write_nothing(tmp_path, call, message):
 
 
 @pytest.mark.slow
-def test_fifty_kills_never_leave_the_folder_without_a_checkpoint(tmp_path):
-    reports = json.loads(run_python(Path(__file__).with_name("kill_saves.py"), tmp_path, 50))
+@pytest.mark.parametrize("mode", ["blocking", "background"])
+def test_fifty_kills_never_leave_the_folder_without_a_checkpoint(tmp_path, mode):
+    reports = json.loads(run_python(Path(__file__).with_name("kill_saves.py"), tmp_path, 50, mode))
     assert len(reports) == 50
     for report in reports:
         assert report["exit_code"] == -9
@@ -157,3 +209,4 @@ def test_fifty_kills_never_leave_the_folder_without_a_checkpoint(tmp_path):
     # The kills did land inside saves, and what those leave behind does not pile up.
     assert sum(report["unfinished_files"] > 0 for report in reports) >= 10
     assert max(report["unfinished_files"] for report in reports) == 1
+    assert max(report["unfinished_single_files"] for report in reports) == 1

@@ -41,7 +41,13 @@ def test_two_processes_resume_bit_for_bit(job):
 
 def test_shards_of_two_processes_load_in_one_despite_the_failed_saves_since(job):
     assert_identical(load(job.path), {"w": jobs.FEATURES, "rank": 0})
-    assert sorted(path.name for path in job.folder.iterdir()) == ["alone", "own", "run", "sharded"]
+    names = {path.name for path in job.folder.iterdir()}
+    assert names == {"alone", "background", "own", "run", "sharded"}
+
+
+def test_a_background_save_of_shards_is_there_for_every_rank_after_a_collective_wait(job):
+    for rank in job.ranks:
+        assert_identical(rank["background"], jobs.FEATURES)
 
 
 def test_one_rank_can_save_and_load_its_shard_alone(job):
@@ -60,6 +66,8 @@ def test_each_process_gets_its_own_tree(job):
 def test_a_failure_on_one_rank_is_raised_on_every_rank(job):
     expected = {
         "disk full": (OSError, "No space left"),
+        "disk full, at the next save": (OSError, "No space left"),
+        "disk full, at wait": (OSError, "No space left"),
         "no folder": (OSError, "sharded"),
         "bad leaf": (TypeError, "per_process is a object"),
         "bad step": (ValueError, "step must be at least 0"),

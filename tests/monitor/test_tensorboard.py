@@ -2,15 +2,18 @@
 
 import io
 import math
+import pickle
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 from PIL import Image
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dualutils.monitor import TensorBoard
-from support.processes import run_python
+from support.processes import child_environment, run_python
 
 
 def read(folder):
@@ -69,6 +72,7 @@ def test_reopening_within_a_second_loses_nothing(tmp_path):
     for step in range(3):
         board.scalar("x", step, step)
         board.close()
+        board = pickle.loads(pickle.dumps(board))
     board.close()
     assert scalars(read(tmp_path), "x") == [(0, 0), (1, 1), (2, 2)]
 
@@ -78,6 +82,69 @@ def test_a_script_that_never_closes_loses_nothing(tmp_path):
     script = "import dualutils as du; b = du.monitor.TensorBoard('.')\n"
     run_python("-c", script + "for i in range(200): b.scalar('x', i, i)", cwd=tmp_path)
     assert len(scalars(read(tmp_path), "x")) == 200
+
+
+def test_tags_are_kept_as_they_are(tmp_path):
+    names = ["acc@1", "acc_1", "acc 1", "/acc_1", "précision (%)"]
+    with TensorBoard(tmp_path) as board:
+        for value, name in enumerate(names):
+            board.scalar(name, value, 0)
+            board.histogram(f"{name}h", [value], 0)
+            board.images(f"{name}i", np.zeros((1, 2, 2, 3), np.uint8), 0, layout="NHWC")
+    events = read(tmp_path)
+    assert [scalars(events, name) for name in names] == [[(0, i)] for i in range(5)]
+    assert events.Tags()["histograms"] == [f"{name}h" for name in names]
+    assert events.Tags()["images"] == [f"{name}i" for name in names]
+
+
+KILLED = """
+import os, signal, dualutils as du
+board = du.monitor.TensorBoard(".")
+for step in range(1, 32):
+    board.scalar("x", 0, step)
+    board.scalar("rare", 0, step)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.slow
+def test_a_resume_after_a_kill_keeps_the_earlier_steps_and_drops_the_later(tmp_path):
+    killed = subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path, env=child_environment())
+    assert (killed.returncode, len(scalars(read(tmp_path), "x"))) == (-9, 31)
+    board = TensorBoard(tmp_path, resume_from=28)
+    board.scalar("x", 1, 29)
+    board.close()
+    board.scalar("x", 1, 30)
+    board.flush()
+    kept = [(step, 0) for step in range(1, 29)]
+    assert scalars(read(tmp_path), "x") == [*kept, (29, 1), (30, 1)]
+    assert scalars(read(tmp_path), "rare") == kept
+    server = plugin_event_accumulator.EventAccumulator(str(tmp_path), {"tensors": 0}).Reload()
+    assert [event.step for event in server.Tensors("x")] == list(range(1, 31))
+
+
+FULL_DISK = """
+import resource, warnings, dualutils as du
+board, (_, hard) = du.monitor.TensorBoard("."), resource.getrlimit(resource.RLIMIT_FSIZE)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for limit, steps in [(10, range(5)), (1001, range(5, 500)), (hard, range(500, 503))]:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, hard))
+        for step in steps:
+            board.scalar("x", step, step)
+        board.flush()
+board.close()
+print([str(warning.message) for warning in caught])
+"""
+
+
+@pytest.mark.slow
+def test_a_full_disk_warns_once_and_logging_goes_on_when_there_is_room(tmp_path):
+    printed = run_python("-c", FULL_DISK, cwd=tmp_path)
+    assert printed.count("are being dropped") == printed.count("File too large") == 1
+    steps = [step for step, _ in scalars(read(tmp_path), "x")]
+    assert 10 < len(steps) < 100
+    assert steps == [*range(5, 2 + len(steps)), 500, 501, 502]
 
 
 def test_bad_arguments_are_named(tmp_path):

@@ -65,6 +65,42 @@ def test_an_empty_run_name_that_pathlib_hid_deletes_nothing(tmp_path):
     assert notes(tmp_path) == 3
 
 
+def touch(*paths):
+    for path in map(Path, paths):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["model/seed0/config.json"],
+        ["log.txt", "a/b/c/d/.e/config.json"],
+        ["model/seed0/log.txt"],
+        ["model/checkpoints/step_00000001.safetensors"],
+        ["a/step_00000001.safetensors", "b/step_00000001.safetensors"],
+    ],
+)
+def test_runs_at_any_depth_are_never_deleted(files):
+    touch(*[f"runs/{file}" for file in files])
+    with pytest.raises(ValueError, match="holds other runs"):
+        prepare_directory(Path("runs") / "", overwrite=True)
+    assert all(Path("runs", file).exists() for file in files)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["config.json", "checkpoints/checkpoint-500/config.json"],
+        ["logs/log.txt", "checkpoints/step_00000001.safetensors", "board/train/events"],
+        ["log.txt", "saved/ema/step_00000001.safetensors", "saved/net/step_00000001.safetensors"],
+    ],
+)
+def test_one_run_with_subfolders_can_be_overwritten(files):
+    touch(*[f"runs/old/{file}" for file in files])
+    assert list(prepare_directory("runs/old", overwrite=True).iterdir()) == []
+
+
 @pytest.mark.parametrize(
     ("path", "reason"),
     [

@@ -115,6 +115,15 @@ def test_a_state_from_more_devices_warns_and_restores_the_rest():
     assert draw() == expected
 
 
+def test_a_state_is_restored_under_another_default_device(gpu):
+    state, expected = du.run.rng_state(), torch.rand(3)
+    for device in ("meta", gpu):
+        with torch.device(device):
+            du.run.set_rng_state(state)
+            du.run.set_rng_state(du.run.rng_state())
+        assert torch.equal(torch.rand(3), expected)
+
+
 @pytest.mark.gpu
 def test_a_state_covers_cuda():
     torch.rand(3, device="cuda")
