@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["entropy", "log_softmax"]
+from dualutils_numpy.arrays import writable
+
+__all__ = ["cross_entropy", "descend_rows", "label_and_rival", "log_softmax", "max_rows"]
 
 
 def log_softmax(x: Any) -> Any:
@@ -12,5 +14,39 @@ def log_softmax(x: Any) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-def entropy(log_p: Any) -> Any:
-    return -np.nansum(np.exp(log_p) * log_p, axis=-1)
+def cross_entropy(logits: Any, temperature: Any, labels: Any) -> tuple[Any, Any]:
+    log_p = log_softmax(logits / temperature[:, None])
+    return -log_p[np.arange(len(labels)), labels], np.nansum(np.exp(log_p) * log_p, axis=-1)
+
+
+def label_and_rival(logits: Any, labels: Any) -> tuple[Any, Any]:
+    log_p, rows = log_softmax(logits), np.arange(len(labels))
+    at_label = log_p[rows, labels]
+    log_p[rows, labels] = -np.inf
+    rivals = log_p.argmax(axis=-1)
+    return np.stack([at_label, log_p[rows, rivals]], -1), np.stack([labels, rivals], -1)
+
+
+def max_rows(table: Any, ids: Any, rows: Any) -> Any:
+    table = writable(table)
+    np.maximum.at(table, ids, rows)
+    return table
+
+
+def descend_rows(
+    tables: tuple[Any, Any],
+    ids: Any,
+    current: Any,
+    gradient: Any,
+    lr: Any,
+    momentum: float,
+    bounds: tuple[float, float] | None,
+) -> tuple[Any, Any]:
+    values, velocity = map(writable, tables)
+    moves = np.isfinite(gradient)
+    ids = ids[moves]
+    velocity[ids] *= momentum
+    np.add.at(velocity, ids, gradient[moves])
+    new = current[moves] - lr * velocity[ids]
+    values[ids] = new if bounds is None else new.clip(*bounds)
+    return values, velocity

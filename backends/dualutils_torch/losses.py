@@ -1,16 +1,110 @@
 """Kernels on a batch of logits; `dualutils._core.protocol.losses` has the hooks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import functional
 
-__all__ = ["entropy", "log_softmax"]
+from dualutils_torch.arrays import can_branch_on
+from dualutils_torch.rows import add_rows
+
+__all__ = ["cross_entropy", "descend_rows", "label_and_rival", "log_softmax", "max_rows"]
+
+# Below this many logits, the second exponential costs less than a Python autograd function.
+_FUSE_FROM = 2**15
 
 
 def log_softmax(x: Tensor) -> Tensor:
     return torch.log_softmax(x, -1)
 
 
-def entropy(log_p: Tensor) -> Tensor:
-    log_p = log_p.detach()
-    # softmax rather than exp, which is twice as slow on some CPUs.
-    return -log_p.softmax(-1).mul_(log_p).nansum(-1)
+def cross_entropy(logits: Tensor, temperature: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    temperature = temperature[:, None]
+    if can_branch_on(logits) and logits.numel() >= _FUSE_FROM and forward_ad._current_level < 0:
+        fused: tuple[Tensor, Tensor] = _OneExponential.apply(logits, temperature, labels[:, None])
+        return fused
+    log_p = torch.log_softmax(logits / temperature, -1)
+    fixed = log_p.detach()
+    return functional.nll_loss(log_p, labels, reduction="none"), fixed.exp().mul_(fixed).nansum(-1)
+
+
+class _OneExponential(torch.autograd.Function):
+    """`cross_entropy` for the CPU, where exponentials dominate the time. Autograd has three."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, temperature: Tensor, labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        shifted = torch.sub(logits, logits.amax(-1, keepdim=True)).to(
+            torch.promote_types(logits.dtype, temperature.dtype)
+        )
+        p = shifted.div_(temperature).softmax(-1)
+        log_top = p.amax(-1).log_()  # log p = shifted + log_top, even where p underflows.
+        losses = shifted.gather(-1, labels)[:, 0].add(log_top).neg_()
+        negentropy = shifted.mul_(p).nansum(-1).add_(log_top)
+        ctx.save_for_backward(logits, temperature, labels, p)
+        ctx.mark_non_differentiable(negentropy)
+        ctx.set_materialize_grads(False)
+        return losses, negentropy
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, None, None]:
+        if gradient is None:
+            return None, None, None
+        logits, temperature, labels, p = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative needs `p` as a function of the logits.
+            p = (logits / temperature).softmax(-1)
+        weight = gradient[:, None] / temperature
+        return (p * weight).scatter_add_(-1, labels, -weight), None, None
+
+
+def label_and_rival(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    log_p, labels = torch.log_softmax(logits.detach(), -1), labels[:, None]
+    at_label = log_p.gather(-1, labels)
+    log_p.scatter_(-1, labels, -torch.inf)
+    if can_branch_on(log_p):
+        # NumPy's argmax is vectorised, and five times as fast.
+        rivals = torch.from_numpy(log_p.numpy().argmax(-1, keepdims=True))
+        best = log_p.gather(-1, rivals)
+    else:
+        best, rivals = log_p.max(-1, keepdim=True)
+    return torch.cat([at_label, best], -1), torch.cat([labels, rivals], -1)
+
+
+def max_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    return table.scatter_reduce_(0, ids[:, None].expand_as(rows), rows, "amax")
+
+
+def descend_rows(
+    tables: tuple[Tensor, Tensor],
+    ids: Tensor,
+    current: Tensor,
+    gradient: Tensor,
+    lr: Any,
+    momentum: float,
+    bounds: tuple[float, float] | None,
+) -> tuple[Tensor, Tensor]:
+    values, velocity = tables
+    gradient = gradient.to(velocity.dtype)
+    finite = gradient.nan_to_num(0.0, 0.0, 0.0)
+    old = velocity.index_select(0, ids)
+    # No kernel skips rows, so each row asks whether any row with its id moves: 1 or 0.
+    if torch._C._are_functorch_transforms_active():
+        # vmap cannot write batched rows into tables that are not batched, so these make new ones.
+        moves = (gradient == finite).to(velocity.dtype)
+        velocity = velocity.scatter_reduce(0, ids, moves, "amax", include_self=False)
+        values = values + 0 * moves[0]
+    else:
+        velocity.scatter_reduce_(0, ids, gradient.eq_(finite), "amax", include_self=False)
+    moves = velocity.index_select(0, ids)
+    velocity.index_put_((ids,), torch.addcmul(old, old, moves, value=momentum - 1))
+    step = add_rows(velocity, ids, finite).index_select(0, ids)
+    if isinstance(lr, Tensor) or torch.compiler.is_compiling():
+        new = current - lr * step  # As `alpha`, each new rate would be compiled anew.
+    else:
+        new = torch.sub(current, step, alpha=lr)
+    new = new if bounds is None else new.clamp(*bounds)
+    new = current.lerp(new, moves.to(current.dtype))
+    return values.index_put_((ids,), new.to(values.dtype)), velocity

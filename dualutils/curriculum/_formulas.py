@@ -1,21 +1,25 @@
 """The curriculum's loss, and the sparse momentum step on its tables."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dualutils._core import collectives, numerics
 from dualutils._core.dispatch import formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Replicas
-
-if TYPE_CHECKING:
-    from dualutils.curriculum._parameters import DataParameters
+from dualutils.curriculum import _batches
+from dualutils.curriculum._batches import Batch
 
 
 class CurriculumState(NamedTuple):
-    """`log_class` and `log_instance` are the log temperatures, or None if not learned."""
+    """What `DataParameters` has learned. The fields of a kind that is not learned are None.
+
+    Attributes:
+        log_class: The `(num_classes,)` log temperatures of the classes.
+        log_instance: The `(num_instances,)` log temperatures of the samples.
+        class_velocity: The momentum of `log_class`.
+        instance_velocity: The momentum of `log_instance`.
+    """
 
     log_class: Array
     log_instance: Array
@@ -23,15 +27,16 @@ class CurriculumState(NamedTuple):
     instance_velocity: Array
 
 
-class Batch(NamedTuple):
-    logits: Array
-    labels: Array
-    indices: Array
-    mask: Array
+class Rates(NamedTuple):
+    """The numbers that a user may schedule, which are data to a compiled step. None is unused."""
+
+    lrs: tuple[Array, Array]  # For the classes, then the instances.
+    decays: tuple[Array, Array]
+    label_smoothing: Array
 
 
 class _Rows(NamedTuple):
-    """One table's entries for a batch."""
+    """One table's entries for a batch: one for each row, or for each sequence of rows."""
 
     ids: Array
     valid: Array  # None if all are.
@@ -49,37 +54,32 @@ def penalty(log: Array, decay: float) -> Array:
     return decay / 2 * log**2
 
 
-def _look_up(backend: Backend, table: Array, ids: Array) -> _Rows | None:
-    if table is None:
-        return None
-    ids, valid = numerics.safe_ids_if_needed(backend, ids, table.shape[0])
+def _look_up(backend: Backend, table: Array, ids: Array, valid: Array) -> _Rows:
     if table.shape[0] == 0:  # An empty dataset still has padded batches.
         table = backend.xp.zeros(1, dtype=table.dtype, device=backend.device(table))
     log = backend.widen(backend.take_rows(backend.stop_gradient(table), ids))
     return _Rows(ids, valid, log, backend.xp.exp(log))
 
 
-def _combine(kinds: list[_Rows]) -> tuple[Array, Array]:
-    """Each sample's temperature, and whether its ids were in range."""
-    valid = (
-        kinds[0].valid
-        if len(kinds) == 1
-        else numerics.combine_masks(kinds[0].valid, kinds[1].valid)
-    )
-    return total_temperature([rows.temperature for rows in kinds]), valid
+def _combine(backend: Backend, kinds: list[_Rows], rows: int) -> tuple[Array, Array]:
+    """Each row's temperature, and whether its ids were in range."""
+    valid = None
+    for kind in kinds:
+        valid = numerics.combine_masks(valid, _batches.spread(backend, kind.valid, rows))
+    return total_temperature([_batches.spread(backend, k.temperature, rows) for k in kinds]), valid
 
 
 @formula(per_sample=True)
 def temperature(backend: Backend, state: CurriculumState, labels: Array, indices: Array) -> Array:
     xp = backend.xp
-    found = [
-        None if table is None else _look_up(backend, table, xp.reshape(ids, (-1,)))
+    kinds = [
+        _look_up(backend, table, *_batches.safe_ids(backend, xp.reshape(ids, (-1,)), len(table)))
         for table, ids in ((state.log_class, labels), (state.log_instance, indices))
+        if table is not None
     ]
-    kinds = [rows for rows in found if rows is not None]
     if not kinds:
         return xp.ones_like(labels, dtype=xp.float32)
-    sigma, valid = _combine(kinds)
+    sigma, valid = _combine(backend, kinds, math.prod(labels.shape))
     return xp.reshape(numerics.where_valid(backend, valid, sigma, math.nan), labels.shape)
 
 
@@ -94,135 +94,165 @@ def step(
     state: CurriculumState,
     batch: Batch,
     batch_size: Array,
+    rates: Rates,
     *,
-    settings: DataParameters,
+    momentum: float,
+    bounds: tuple[float, float] | None,
+    ignore_index: int | None,
+    learn: bool,
     donate: bool,
     replicas: Replicas,
 ) -> tuple[Array, CurriculumState]:
     xp = backend.xp
-    logits, labels, indices, mask = _as_rows(backend, batch)
-    by_class = _look_up(backend, state.log_class, labels)
-    by_instance = _look_up(backend, state.log_instance, indices)
-    kinds = [rows for rows in (by_class, by_instance) if rows is not None]
-    labels, valid = numerics.safe_ids_if_needed(backend, labels, logits.shape[-1])
+    batch = _clear_masked(backend, _batches.flatten(backend, batch, ignore_index))
+    rows, classes = batch.logits.shape
+
+    # `kinds` maps a table's position in the state (0 for classes, 1 for instances) to its rows.
+    kinds: dict[int, _Rows] = {}
+    labels, valid = None, None
+    if not batch.is_soft:
+        labels, valid = _batches.safe_ids(backend, batch.labels, classes)
+        batch = batch._replace(labels=labels)
+    if state.log_class is not None:
+        ids = backend.as_index(xp.argmax(batch.labels, axis=-1)) if labels is None else labels
+        kinds[0] = _look_up(backend, state.log_class, ids, None)
+    if state.log_instance is not None:
+        found = _batches.safe_ids(backend, batch.indices, state.log_instance.shape[0])
+        kinds[1] = _look_up(backend, state.log_instance, *found)
+    sigma = None
     if kinds:
-        sigma, in_range = _combine(kinds)
-        logits, valid = (
-            logits * xp.reciprocal(sigma)[:, None],
-            numerics.combine_masks(valid, in_range),
-        )
+        sigma, in_range = _combine(backend, list(kinds.values()), rows)
+        valid = numerics.combine_masks(valid, in_range)
 
-    log_p = backend.log_softmax(logits)
-    losses = -numerics.pick(backend, log_p, labels)
-    penalties = [
-        penalty(rows.log, decay)
-        for rows, decay in (
-            (by_class, settings.class_decay),
-            (by_instance, settings.instance_decay),
-        )
-        if rows is not None and decay
-    ]
-    loss, size = _reduce(backend, losses, penalties, valid, mask, batch_size, replicas)
-    if not kinds:
-        return loss, state
+    losses, negentropy = _cross_entropy(backend, batch, sigma, rates.label_smoothing)
+    losses = numerics.where_valid(backend, valid, losses, math.nan)
+    pulls = {}
+    if kinds and learn:
+        # -d(loss)/d(log sigma) is the loss minus the entropy. NaN marks a row that moves nothing.
+        excess = backend.stop_gradient(losses) + negentropy
+        excess = numerics.where_valid(backend, batch.mask, excess, math.nan)
+        if bounds is None:
+            excess = xp.where(xp.isfinite(sigma), excess, math.nan)
+        for i, kind in kinds.items():
+            pulls[i] = _pull(backend, excess, kind, sigma if len(kinds) > 1 else None)
 
-    # d(loss)/d(sigma) = (z_y - sum(p z)) / (B sigma^2), which is (entropy - loss) / (B sigma).
-    slope = (backend.entropy(log_p) - backend.stop_gradient(losses)) / (size * sigma)
-    # Times sigma, which bounds each kind's factor: an infinite one has slope 0 but gradient NaN.
-    finite = xp.isfinite(slope * sigma)
-    moves = numerics.drop_if_all_true(
-        backend, numerics.combine_masks(numerics.combine_masks(valid, mask), finite)
-    )
+    losses = numerics.where_valid(backend, batch.mask, losses, 0.0)
+    decay = _penalties(backend, kinds, rates, batch.mask)
+    if replicas is None and batch.mask is None and batch_size is None and rows:
+        loss, size = losses.mean(), rows
+    else:
+        total, count = losses.sum(), rows if batch.mask is None else batch.mask.sum()
+        if replicas is not None:
+            (total, count, decay), kinds, pulls = _share(
+                backend, state, (total, count, decay), kinds, pulls, replicas
+            )
+        size = _divisor(backend, count if batch_size is None else batch_size, total)
+        loss = total / size
 
-    def descend(log: Array, velocity: Array, rows: _Rows | None, lr: float, decay: float) -> Array:
-        if rows is None:
-            return None, None
-        gradient = slope * rows.temperature
-        if decay:
-            gradient = gradient + decay * rows.log
-        # A negative id marks a row that changes nothing, so one array carries both facts.
-        ids = numerics.where_valid(backend, moves, rows.ids, -1)
-        ids, gradient = collectives.join(backend, [ids, gradient], replicas)
+    tables = list(state)
+    limits = None if bounds is None else (math.log(bounds[0]), math.log(bounds[1]))
+    for i, pull in pulls.items():
+        kind, pair = kinds[i], (state[i], state[i + 2])
+        if pull.shape[0] == 0 or state[i].shape[0] == 0:
+            continue
+        gradient = pull / -size
+        if rates.decays[i] is not None:
+            gradient = gradient + rates.decays[i] * kind.log
         if not donate:
-            log, velocity = backend.copy(log), backend.copy(velocity)
-        return _sparse_sgd(backend, settings, log, velocity, ids, gradient, lr)
-
-    log_class, class_velocity = descend(
-        state.log_class, state.class_velocity, by_class, settings.class_lr, settings.class_decay
-    )
-    log_instance, instance_velocity = descend(
-        state.log_instance,
-        state.instance_velocity,
-        by_instance,
-        settings.instance_lr,
-        settings.instance_decay,
-    )
-    return loss, CurriculumState(log_class, log_instance, class_velocity, instance_velocity)
+            pair = backend.copy(pair[0]), backend.copy(pair[1])
+        tables[i], tables[i + 2] = backend.descend_rows(
+            pair, kind.ids, kind.log, gradient, rates.lrs[i], momentum, limits
+        )
+    return loss if decay is None else loss + decay, CurriculumState(*tables)
 
 
-def _as_rows(backend: Backend, batch: Batch) -> Batch:
-    """Flatten the sample axes, and clear masked logits before they can spoil a gradient."""
-    xp = backend.xp
-    logits, labels, indices, mask = batch
-    if labels.ndim != 1:
-        size = math.prod(labels.shape)
-        logits = xp.reshape(logits, (size, logits.shape[-1]))
-        labels, indices, mask = [None if x is None else xp.reshape(x, (size,)) for x in batch[1:]]
-    logits = backend.widen(logits)
-    if mask is not None:
-        logits = xp.where(mask[:, None], logits, 0.0)
-    return Batch(logits, labels, indices, mask)
+def _clear_masked(backend: Backend, batch: Batch) -> Batch:
+    """Zero the masked rows' floats, before they can spoil a gradient."""
+    mask = None if batch.mask is None else numerics.drop_if_all_true(backend, batch.mask)
+    labels = backend.widen(batch.labels) if batch.is_soft else batch.labels
+    if mask is None:
+        return Batch(batch.logits, labels, batch.indices, None)
+    if batch.is_soft:
+        labels = backend.xp.where(mask[:, None], labels, 0.0)
+    return Batch(backend.xp.where(mask[:, None], batch.logits, 0.0), labels, batch.indices, mask)
 
 
-def _reduce(
-    backend: Backend,
-    losses: Array,
-    penalties: list[Array],
-    valid: Array,
-    mask: Array,
-    batch_size: Array,
-    replicas: Replicas,
-) -> tuple[Array, Array | int]:
-    """The mean loss plus the summed penalties, and the divisor of that mean."""
-    xp = backend.xp
-    size = max(losses.shape[0], 1) if batch_size is None else batch_size
-    if batch_size is None and (mask is not None or replicas is not None):
-        local = numerics.count(backend, numerics.mask_or_ones(backend, losses, mask))
-        (size,) = collectives.total(backend, [local], replicas)
-    if not isinstance(size, int):
-        size = xp.astype(xp.where(size > 0, size, 1), losses.dtype)
-    terms = numerics.where_valid(backend, valid, sum(penalties, losses / size), math.nan)
-    terms = numerics.where_valid(backend, mask, terms, 0.0)
-    return collectives.total(backend, [xp.sum(terms)], replicas)[0], size
-
-
-def _sparse_sgd(
-    backend: Backend,
-    settings: DataParameters,
-    log: Array,
-    velocity: Array,
-    ids: Array,
-    gradient: Array,
-    lr: float,
+def _cross_entropy(
+    backend: Backend, batch: Batch, sigma: Array, smoothing: Array
 ) -> tuple[Array, Array]:
-    """Momentum SGD on the entries in `ids`, once each, writing into `log` and `velocity`."""
-    if ids.shape[0] == 0 or log.shape[0] == 0:
-        return log, velocity
-    moves, any_moves = numerics.drop_if_all_true(backend, ids >= 0), None
-    if moves is not None:
-        # Shapes are static, so idle rows join some moving row with no gradient. If none moves,
-        # they all write entry 0 back as it was.
-        highest = backend.xp.max(ids)
-        any_moves = highest >= 0
-        ids = numerics.where_valid(backend, moves, ids, highest * any_moves)
-        gradient = numerics.where_valid(backend, moves, gradient, 0.0)
+    """Each row's loss, and with `sigma` the targets' total weight times `sum(p log p)`."""
+    xp = backend.xp
+    if sigma is not None and smoothing is None and not batch.is_soft:
+        return backend.cross_entropy(batch.logits, sigma, batch.labels)
+    log_p = backend.log_softmax(batch.logits if sigma is None else batch.logits / sigma[:, None])
+    # The floor keeps a class that is ruled out by -inf, and has no weight, from adding NaN.
+    floor = -float(xp.finfo(log_p.dtype).max)
+    if batch.is_soft:
+        losses = -(batch.labels * log_p.clip(floor, None)).sum(-1)
+        losses = xp.where(losses > -floor * 1e-20, math.inf, losses)  # Such a class had weight.
+    else:
+        losses = -numerics.pick(backend, log_p, batch.labels)
+    if smoothing is not None:
+        losses = (1 - smoothing) * losses - smoothing * log_p.mean(-1)
+    if sigma is None:
+        return losses, None
+    log_p = backend.stop_gradient(log_p)
+    negentropy = (xp.exp(log_p) * log_p.clip(floor, None)).sum(-1)
+    if not batch.is_soft:
+        return losses, negentropy
+    weight = backend.stop_gradient(batch.labels).sum(-1)
+    return losses, negentropy * (weight if smoothing is None else weight + smoothing * (1 - weight))
 
-    old = backend.take_rows(velocity, ids)
-    slowed = numerics.where_valid(backend, any_moves, settings.momentum * old, old)
-    velocity = backend.add_rows(backend.put_rows(velocity, ids, slowed), ids, gradient)
 
-    old = backend.take_rows(log, ids)
-    new = old - lr * backend.take_rows(velocity, ids)
-    if settings.bounds is not None:
-        new = new.clip(math.log(settings.bounds[0]), math.log(settings.bounds[1]))
-    return backend.put_rows(log, ids, numerics.where_valid(backend, any_moves, new, old)), velocity
+def _pull(backend: Backend, excess: Array, kind: _Rows, sigma: Array) -> Array:
+    """Each entry's share of the rows' `excess`. `sigma` is None if it has the whole."""
+    xp, rows, count = backend.xp, excess.shape[0], kind.ids.shape[0]
+    if sigma is not None:
+        excess = excess * (_batches.spread(backend, kind.temperature, rows) / sigma)
+    if count == rows:
+        return excess
+    excess = _batches.by_index(backend, excess, count)
+    moves = xp.isfinite(excess)
+    return xp.where(moves.any(-1), xp.where(moves, excess, 0.0).sum(-1), math.nan)
+
+
+def _penalties(backend: Backend, kinds: dict[int, _Rows], rates: Rates, mask: Array) -> Array:
+    """The weight decay, summed over the entries that a counted row uses. None without any."""
+    total = None
+    for i, kind in kinds.items():
+        if rates.decays[i] is not None:
+            terms = penalty(kind.log, rates.decays[i])
+            if mask is not None:
+                used = _batches.by_index(backend, mask, terms.shape[0]).any(-1)
+                terms = backend.xp.where(used, terms, 0.0)
+            total = terms.sum() if total is None else total + terms.sum()
+    return total
+
+
+def _divisor(backend: Backend, count: Array, total: Array) -> Array:
+    if isinstance(count, int):
+        return max(count, 1)
+    return backend.xp.astype(count.clip(1, None), total.dtype, copy=False)
+
+
+def _share(
+    backend: Backend,
+    state: CurriculumState,
+    sums: tuple[Array, Array, Array],
+    kinds: dict[int, _Rows],
+    pulls: dict[int, Array],
+    replicas: Replicas,
+) -> tuple[list[Array], dict[int, _Rows], dict[int, Array]]:
+    """The loss's three sums over all replicas, and all of their rows, in one collective."""
+    xp, (total, count, decay) = backend.xp, sums
+    zero = xp.zeros_like(total)
+    own = xp.stack([total, zero + count, zero if decay is None else zero + decay])[None]
+    rows = [x for i, pull in pulls.items() for x in (kinds[i].ids, pull)]
+    every, *rows = collectives.join(backend, [own, *rows], replicas)
+    totals = every.sum(0)
+    fixed = backend.stop_gradient(totals)
+    return (
+        [totals[0], fixed[1], None if decay is None else fixed[2]],
+        {i: _look_up(backend, state[i], rows[2 * n], None) for n, i in enumerate(pulls)},
+        {i: backend.stop_gradient(rows[2 * n + 1]) for n, i in enumerate(pulls)},
+    )

@@ -6,22 +6,36 @@ from typing import cast
 
 import numpy as np
 
-from dualutils._core import collectives, states, validation
-from dualutils._core.backends import backend_for
+from dualutils._core import states, validation
+from dualutils._core.backends import backend_for, framework_of
 from dualutils._core.dispatch import dispatch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, ArrayT, HostData
-from dualutils.curriculum import _formulas
-from dualutils.curriculum._formulas import Batch, CurriculumState
+from dualutils.curriculum import _batches, _formulas
+from dualutils.curriculum._batches import Batch
+from dualutils.curriculum._formulas import CurriculumState
+from dualutils.curriculum._step import require_own, run_step
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataParameters:
     """Cross-entropy with learned temperatures, and the optimiser for them, in one call.
 
-    A sample's temperature is `exp(log_class[label]) + exp(log_instance[index])`, over the kinds
-    whose count is given; with neither it is 1. Each kind has a learning rate, a starting
-    temperature and a weight decay on its log. `bounds` clamps each learned temperature.
+    Start from `for_run`: the defaults here barely move a sample's temperature. That temperature
+    is `exp(log_class[label]) + exp(log_instance[index])`, over the kinds whose count is given.
+    With neither it is 1.
+
+    Args:
+        num_classes: The number of classes, to learn a temperature for each.
+        num_instances: The size of the dataset, to learn a temperature for each sample.
+        class_lr: The learning rate of the classes' log temperatures.
+        instance_lr: The same for the samples. Their gradients are divided by the batch size.
+        class_init: The classes' starting temperature, clamped to `bounds`.
+        instance_init: The same for the samples.
+        class_decay: The weight decay on the classes' log temperatures.
+        instance_decay: The same for the samples.
+        momentum: The momentum of both kinds. An entry keeps it from one visit to the next.
+        bounds: The `(low, high)` range of each learned temperature, or None.
 
     >>> curriculum = DataParameters(num_instances=3, instance_lr=1.0)
     >>> logits, labels, indices = [[4.0, 0.0], [4.0, 0.0]], [0, 1], [0, 2]
@@ -48,6 +62,11 @@ class DataParameters:
         for name in ("num_classes", "num_instances"):
             if getattr(self, name) is not None:
                 checked[name] = validation.integer(name, getattr(self, name), minimum=0)
+        if framework_of(self.class_lr) or framework_of(self.instance_lr):
+            raise TypeError(
+                "class_lr and instance_lr must be Python numbers; to schedule them with an "
+                "array, pass it to step as lr_scale="
+            )
         for name in ("class_lr", "instance_lr", "class_decay", "instance_decay"):
             checked[name] = validation.number(name, getattr(self, name), 0)
         for name in ("class_init", "instance_init"):
@@ -56,19 +75,62 @@ class DataParameters:
             checked["bounds"] = validation.positive_interval("bounds", self.bounds)
         validation.set_fields(self, **checked)
 
+    @staticmethod
+    def for_run(num_instances: int, *, batch_size: int, epochs: float) -> "RunParameters":
+        """Settings that learn a temperature for each sample, and need no tuning.
+
+        Args:
+            num_instances: The size of the dataset.
+            batch_size: How many samples (or sequences, or images) the loss is a mean over. Count
+                all replicas if `step` gets `across=`, and all micro-batches if it gets
+                `batch_size=`.
+            epochs: How many times the run will see each sample.
+
+        Returns:
+            The settings. `dataclasses.replace` changes any of them.
+
+        >>> DataParameters.for_run(50_000, batch_size=128, epochs=100).instance_lr
+        32.0
+        """
+        batch_size = validation.integer("batch_size", batch_size)
+        epochs = validation.number("epochs", epochs, 0, above=True)
+        if epochs <= 2:
+            validation.warn_once(
+                "curriculum for a short run",
+                f"with epochs={epochs:g} the curriculum does next to nothing, since a temperature "
+                "moves once a visit, and acts on the next. Train for longer, or use cross-entropy",
+            )
+        return RunParameters(
+            num_instances=validation.integer("num_instances", num_instances, minimum=0),
+            instance_lr=30 * batch_size / (epochs + 20),
+            # The velocity is then the sum of all that a sample has shown, less the patience.
+            momentum=1.0,
+            patience=2 / batch_size,
+            # The floor stops easy samples from amplifying their gradients, which wrecks training.
+            # The ceiling is high because Adam scales small gradients back up.
+            bounds=(1.0, 1000.0),
+        )
+
     def init(self, like: Array = None) -> CurriculumState:
-        """Float32 tables on `like`'s device, or on the default backend."""
+        """A new state, with float32 tables.
+
+        Args:
+            like: An array whose backend and device the state takes. Without it, the state is on
+                the default backend, and the first step moves it to the logits.
+        """
         low, high = self.bounds or (0.0, math.inf)
 
-        def table(size: int | None, temperature: float | None = None) -> Array:
-            value = 0.0 if temperature is None else math.log(min(max(temperature, low), high))
+        def log_of(temperature: float) -> float:
+            return math.log(min(max(temperature, low), high))
+
+        def table(size: int | None, value: float) -> Array:
             return None if size is None else np.full(size, value, np.float32)
 
         state = CurriculumState(
-            table(self.num_classes, self.class_init),
-            table(self.num_instances, self.instance_init),
-            table(self.num_classes),
-            table(self.num_instances),
+            table(self.num_classes, log_of(self.class_init)),
+            table(self.num_instances, log_of(self.instance_init)),
+            table(self.num_classes, 0.0),
+            table(self.num_instances, self.patience if isinstance(self, RunParameters) else 0.0),
         )
         return states.place(state, like, backend_for(like))
 
@@ -81,117 +143,133 @@ class DataParameters:
         *,
         mask: Array = None,
         batch_size: int | Array = None,
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
+        lr_scale: float | Array = None,
         donate: bool = False,
         across: Across = None,
     ) -> tuple[ArrayT, CurriculumState]:
-        """Return the loss, differentiable in `(..., C)` logits, and the updated state.
+        """Compute a batch's loss, and move the temperatures that it used.
 
-        `indices` are the samples' positions in the dataset. Only the batch's entries move.
-        Under gradient accumulation, pass the whole batch's `batch_size` (over all replicas), and
-        the micro-batches' losses add up. With `donate`, the old state must not be used again, and
-        the cost does not depend on the tables' size. With `across`, each replica gets the loss
-        and the state of the whole batch.
+        Args:
+            state: From `init` or the last step.
+            logits: `(..., C)` scores.
+            labels: `(...)` class ids, or soft targets of the logits' shape, as mixup gives.
+            indices: Each sample's position in the dataset, if `num_instances` is set. They may
+                cover only the leading axes, so that a sequence or image has one index.
+            mask: True for the samples that count, aligned with their leading axes.
+            batch_size: Under gradient accumulation, how many labels count in the whole batch,
+                over all replicas. The micro-batches' losses then add up.
+            label_smoothing: The share of each target that is spread evenly over the classes.
+            ignore_index: A label that marks samples to skip, such as -100.
+            class_axis: The axis of `logits` that holds the classes; 1 for `(N, C, H, W)`.
+            lr_scale: A number or scalar array that multiplies both learning rates in this step.
+            donate: Give up `state`, so that the cost does not depend on the tables' size.
+            across: The replicas that share the batch. Each gets the whole loss and state.
+
+        Returns:
+            The scalar loss, differentiable in `logits`, and the new state.
+
+        Raises:
+            IndexError: If a label or index that counts is out of range, and is on the host.
         """
-        backend, state, batch = _read(self, state, logits, labels, indices, mask)
-        if batch_size is not None:
-            batch_size = _read_batch_size(batch.logits, batch_size)
-        replicas = collectives.find(backend, across, *batch)
-        return _formulas.step(
-            backend, state, batch, batch_size, settings=self, donate=donate, replicas=replicas
+        loss, state = run_step(
+            self,
+            state,
+            Batch(logits, labels, indices, mask),
+            batch_size=batch_size,
+            label_smoothing=label_smoothing,
+            ignore_index=ignore_index,
+            class_axis=class_axis,
+            lr_scale=lr_scale,
+            donate=donate,
+            across=across,
         )
+        return cast(ArrayT, loss), state
 
     def temperature(
         self, state: CurriculumState, labels: ArrayT | HostData, indices: Array = None
     ) -> ArrayT:
         """The temperature that `step` would use for each sample.
 
+        Args:
+            state: From `init` or `step`.
+            labels: `(...)` class ids.
+            indices: The samples' positions in the dataset, as for `step`.
+
+        Returns:
+            The `(...)` temperatures.
+
         >>> curriculum = DataParameters(num_classes=2, num_instances=5, instance_init=0.5)
         >>> curriculum.temperature(curriculum.init(), [1], [4]).tolist()
         [1.5]
         """
-        _require_own(self, state)
+        require_own(self, state)
         backend, (ids, positions, state) = dispatch(labels=labels, indices=indices, state=state)
         validation.require_kind(backend, "labels", ids, "int")
         shape = tuple(ids.shape[:-1] if ids.ndim > 1 and ids.shape[-1] == 1 else ids.shape)
         ids = validation.sample_ids(backend, "labels", ids, shape)
         if self.num_classes is not None:
             validation.require_in_range(backend, "labels", labels, self.num_classes)
-        positions = _read_indices(backend, self, positions, shape, indices, None)
+        if self.num_instances is not None:
+            positions = _batches.read_indices(backend, positions, shape)
+            validation.require_in_range(backend, "indices", indices, self.num_instances)
         return cast(ArrayT, _formulas.temperature(backend, state, ids, positions))
 
     def hardest(self, state: CurriculumState, n: int) -> Array:
-        """The indices of the n hottest samples, hottest first: the likeliest wrong labels."""
-        _require_own(self, state)
+        """The samples with the highest temperatures. `LabelAudit` finds wrong labels better.
+
+        Samples that tie are listed by index. If the state is on the host, a tie warns.
+
+        Args:
+            state: From `init` or `step`.
+            n: How many samples to list.
+
+        Returns:
+            Their `(n,)` indices, hottest first.
+        """
+        require_own(self, state)
         if self.num_instances is None:
             raise ValueError("hardest needs instance temperatures, but num_instances is None")
         if validation.integer("n", n, minimum=0) > self.num_instances:
             raise ValueError(f"n must be at most num_instances={self.num_instances}, got {n}")
         backend, (table,) = dispatch(state=state.log_instance)
-        return _formulas.hottest(backend, table, n=int(n))
+        found = _formulas.hottest(backend, table, n=int(n))
+        _warn_of_ties(backend, table, found)
+        return found
 
 
-def cross_entropy(logits: Array, labels: Array, mask: Array, batch_size: int | Array) -> Array:
-    """The adapters' loss in evaluation mode."""
-    no_tables = CurriculumState(None, None, None, None)
-    return _PLAIN.step(no_tables, logits, labels, mask=mask, batch_size=batch_size)[0]
+# A class of its own, because checkpoints hold a `DataParameters` by the fields that it has.
+@dataclass(frozen=True, kw_only=True)
+class RunParameters(DataParameters):
+    """What `DataParameters.for_run` returns: the same settings and calls, and one more setting.
+
+    Args:
+        patience: The samples' starting velocity, toward lower temperatures. A sample heats only
+            once its gradients outweigh it, which spares those that are merely slow to learn.
+    """
+
+    patience: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        validation.set_fields(self, patience=validation.number("patience", self.patience, 0))
 
 
-_PLAIN = DataParameters()
+PLAIN, NO_TABLES = DataParameters(), CurriculumState(None, None, None, None)
+"""The settings and state that give cross-entropy, for the adapters' evaluation mode."""
 
 
-def _require_own(settings: DataParameters, state: CurriculumState) -> None:
-    validation.require_state("state", state, CurriculumState)
-    for table, size in zip(state, (settings.num_classes, settings.num_instances) * 2, strict=True):
-        states.require_shape("state", table, None if size is None else (size,), settings)
-
-
-def _read(
-    settings: DataParameters,
-    state: CurriculumState,
-    logits: Array,
-    labels: Array,
-    indices: Array,
-    mask: Array,
-) -> tuple[Backend, CurriculumState, Batch]:
-    _require_own(settings, state)
-    backend, (logits, ids, positions, counted, state) = dispatch(
-        logits=logits, labels=labels, indices=indices, mask=mask, state=state
-    )
-    shape = validation.sample_shape(backend, logits)
-    if settings.num_classes not in (None, logits.shape[-1]):
-        raise ValueError(
-            f"logits must have num_classes={settings.num_classes} columns, "
-            f"got shape {tuple(logits.shape)}"
+def _warn_of_ties(backend: Backend, table: Array, found: Array) -> None:
+    values, indices = backend.peek(table), backend.peek(found)
+    if values is None or indices is None or indices.size == 0:
+        return
+    at_top, at_cut = (int((values == values[i]).sum()) for i in indices[[0, -1]])
+    left_out = (values >= values[indices[-1]]).sum() > indices.size
+    if at_top > 1 or left_out:
+        validation.warn_once(
+            "tied temperatures",
+            f"{at_top if at_top > 1 else at_cut} samples tie in temperature, so hardest lists them "
+            "by index. To rank wrong labels, use dualutils.curriculum.LabelAudit",
         )
-    ids = validation.sample_ids(backend, "labels", ids, shape)
-    counted = validation.sample_mask(backend, counted, shape)
-    validation.require_in_range(backend, "labels", labels, logits.shape[-1], mask)
-    positions = _read_indices(backend, settings, positions, shape, indices, mask)
-    return backend, state, Batch(logits, ids, positions, counted)
-
-
-def _read_indices(
-    backend: Backend,
-    settings: DataParameters,
-    positions: Array,
-    shape: tuple[int, ...],
-    given: Array,
-    mask: Array,
-) -> Array:
-    if settings.num_instances is None:
-        return None
-    if positions is None:
-        raise ValueError("indices must give each sample's position in the dataset, got None")
-    positions = validation.sample_ids(backend, "indices", positions, shape)
-    validation.require_in_range(backend, "indices", given, settings.num_instances, mask)
-    return positions
-
-
-def _read_batch_size(logits: Array, batch_size: int | Array) -> Array:
-    if isinstance(batch_size, (int, float, np.generic)):
-        validation.integer("batch_size", batch_size)
-    backend, (_, size) = dispatch(logits=logits, batch_size=batch_size)
-    validation.require_kind(backend, "batch_size", size, "int")
-    if size.ndim != 0:
-        raise ValueError(f"batch_size must be a scalar, got shape {tuple(size.shape)}")
-    return size

@@ -1,14 +1,15 @@
 """The data-parameter curriculum as an NNX loss module."""
 
-from typing import cast
+from typing import Any, cast
 
 import jax
 
 from dualutils._core import validation
 from dualutils._core.backends import use_backend
+from dualutils._core.labels import read_ignore_index
 from dualutils._core.types import Across, Array
 from dualutils.curriculum import CurriculumState, DataParameters
-from dualutils.curriculum._parameters import cross_entropy
+from dualutils.curriculum._parameters import NO_TABLES, PLAIN
 from dualutils.flax._stateful import StatefulModule
 
 
@@ -17,17 +18,40 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
 
     Like any NNX module that changes, it must be an argument of each transform around its call.
 
+    Args:
+        data_parameters: The settings, usually from `DataParameters.for_run`.
+        label_smoothing: The share of each target that is spread evenly over the classes. It also
+            applies after `eval()`.
+        ignore_index: A label that marks samples to skip, such as -100.
+        class_axis: The axis of the logits that holds the classes.
+        across: The mapped axis whose replicas share one state.
+
     >>> criterion = CurriculumLoss(DataParameters(num_instances=3))
     >>> loss = criterion(jax.numpy.array([[4.0, 0.0], [4.0, 0.0]]), [0, 1], [0, 2])
     >>> criterion.data_parameters.hardest(criterion.state, 1).tolist()
     [2]
     """
 
-    def __init__(self, data_parameters: DataParameters, *, across: Across = None) -> None:
+    # Modules that 0.1.0 pickled fall back on these.
+    label_smoothing: float = 0.0
+    ignore_index: int | None = None
+    class_axis: int = -1
+
+    def __init__(
+        self,
+        data_parameters: DataParameters,
+        *,
+        label_smoothing: float = 0.0,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
+        across: Across = None,
+    ) -> None:
         validation.require_type("data_parameters", data_parameters, DataParameters)
         with use_backend("jax"):
             super().__init__(data_parameters.init(), across)
         self.data_parameters = data_parameters
+        self.label_smoothing = validation.number("label_smoothing", label_smoothing, 0, 1)
+        self.ignore_index, self.class_axis = read_ignore_index(ignore_index), class_axis
 
     def __call__(
         self,
@@ -37,13 +61,29 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
         *,
         mask: Array = None,
         batch_size: int | Array = None,
+        lr_scale: float | Array = None,
     ) -> jax.Array:
-        """The loss of a batch; the arguments are those of `DataParameters.step`."""
+        """The loss of a batch, as from `DataParameters.step`. In training, the temperatures move.
+
+        Args:
+            logits: `(..., C)` scores.
+            labels: `(...)` class ids, or soft targets of the logits' shape.
+            indices: The position in the dataset of each sample, sequence or image.
+            mask: True for the samples that count.
+            batch_size: Under gradient accumulation, how many labels count in the whole batch.
+            lr_scale: Multiplies the temperatures' learning rates in this step. It may be traced.
+        """
+        options: dict[str, Any] = {
+            "mask": mask,
+            "batch_size": batch_size,
+            "label_smoothing": self.label_smoothing,
+            "ignore_index": self.ignore_index,
+            "class_axis": self.class_axis,
+        }
         if self.deterministic:
-            loss = cross_entropy(logits, labels, mask, batch_size)
+            loss, _ = PLAIN.step(NO_TABLES, logits, labels, **options)
         else:
-            options = {"mask": mask, "batch_size": batch_size, "across": self.across}
-            step = self.data_parameters.step
-            loss, state = step(self.state, logits, labels, indices, donate=True, **options)
+            options.update(lr_scale=lr_scale, donate=True, across=self.across)
+            loss, state = self.data_parameters.step(self.state, logits, labels, indices, **options)
             self._store(state)
         return cast(jax.Array, loss)

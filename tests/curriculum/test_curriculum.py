@@ -190,7 +190,7 @@ def test_bad_ids_raise_on_the_host_and_are_nan_when_traced(run, bad):
     def both(state, *arrays):
         return BOTH.temperature(state, *arrays[1:]), *BOTH.step(state, *arrays, donate=True)
 
-    if run.compiler:
+    if run.compiler or run.device:
         temperature, loss, state = run(both, state, *arrays)
         run.check(temperature, [np.nan])
         run.check(loss, np.nan)
@@ -234,6 +234,17 @@ def test_temperature_hardest_and_bounds(eager):
     eager.check(free.hardest(state, 4), [2, 0, 3, 1], "index")
 
 
+@pytest.mark.filterwarnings("error")
+def test_hardest_warns_of_ties_that_decide_its_answer(eager):
+    curriculum = DataParameters(num_instances=5, instance_lr=50)
+    logits = eager.array([[4.0, 0.0], [9.0, 0.0], [0.02, 0.0]])
+    _, state = curriculum.step(curriculum.init(), logits[1:], [1, 1], [3, 4])
+    eager.check(curriculum.hardest(state, 2), [3, 4], "index")
+    _, state = curriculum.step(state, logits[:1], [1], [1])
+    with pytest.warns(UserWarning, match="2 samples tie.*LabelAudit"):
+        eager.check(curriculum.hardest(state, 3), [1, 3, 4], "index")
+
+
 def test_donation_reuses_the_tables():
     state = BOTH.init(like=torch.empty(0))
     assert BOTH.step(state, *batch(), donate=True)[1].log_instance is state.log_instance
@@ -249,6 +260,14 @@ def test_donation_reuses_the_tables():
         ({"indices": [0]}, ValueError, "indices"),
         ({"logits": np.ones((6, 5))}, ValueError, "num_classes=4"),
         ({"labels": np.ones(6)}, TypeError, "labels"),
+        ({"labels": np.ones((6, 3))}, TypeError, "soft targets"),
+        ({"labels": np.ones((6, 4)), "ignore_index": -100}, ValueError, "mask="),
+        ({"labels": [0] * 5 + [-100]}, IndexError, "ignore_index=-100"),
+        ({"indices": 3}, ValueError, "indices"),
+        ({"label_smoothing": 1.5}, ValueError, "label_smoothing"),
+        ({"class_axis": 2}, ValueError, "class_axis"),
+        ({"lr_scale": -1}, ValueError, "lr_scale"),
+        ({"lr_scale": np.ones(2)}, ValueError, "lr_scale"),
         ({"batch_size": 0}, ValueError, "batch_size"),
         ({"batch_size": np.int64(-1)}, ValueError, "batch_size"),
         ({"state": DataParameters(num_instances=10).init()}, ValueError, "does not belong"),

@@ -87,3 +87,32 @@ def test_nnx_trains_evaluates_and_saves(transform):
     restored = dualutils.flax.CurriculumLoss(SETTINGS)
     nnx.update(restored, nnx.state(criterion))
     assert_identical(restored.state, before)
+
+
+@pytest.mark.parametrize(
+    ("module", "array"),
+    [(dualutils.torch, torch.tensor), (dualutils.flax, jnp.array)],
+    ids=["torch", "nnx"],
+)
+def test_options_reach_training_and_evaluation(module, array):
+    options = {"label_smoothing": 0.1, "ignore_index": -100}
+    logits, labels = LOGITS.reshape(2, 3, 2), np.array([[0, -100], [2, 1]])
+    criterion = module.CurriculumLoss(SETTINGS, class_axis=1, **options)
+    loss = criterion(array(logits), labels, [4, 0], lr_scale=0.5)
+    batch = logits, labels, [4, 0]
+    expected = SETTINGS.step(SETTINGS.init(), *batch, class_axis=1, lr_scale=0.5, **options)
+    assert_close((loss, criterion.state), expected)
+    criterion.eval()
+    plain = torch.nn.CrossEntropyLoss(**options)(torch.tensor(logits), torch.tensor(labels))
+    assert_close(criterion(array(logits), labels), plain)
+
+
+def test_torch_per_sample_gradients_use_the_temperatures_and_leave_them():
+    criterion = dualutils.torch.CurriculumLoss(SETTINGS)
+    batch = torch.tensor(LOGITS, requires_grad=True), torch.tensor(LABELS), torch.tensor(INDICES)
+    criterion(*batch)
+    before = snapshot(criterion.state)
+    with pytest.warns(UserWarning, match="cannot move them"):
+        gradients = torch.vmap(torch.func.grad(criterion))(*batch)
+    assert_identical(criterion.state, before)
+    assert_close(gradients, 4 * torch.autograd.grad(criterion(*batch), batch[0])[0])

@@ -1,0 +1,213 @@
+"""Finding wrong labels from the logits that one training run computes anyway."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dualutils._core import collectives, numerics, states, validation
+from dualutils._core.backends import backend_of
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.labels import read_ignore_index
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Across, Array, Replicas
+from dualutils.curriculum import _batches
+from dualutils.curriculum._batches import Batch
+
+# A choice is one int32: a probability in its high bits, and a class in its low ones. The largest
+# is then the most confident, in whatever order batches, replicas and merges bring them.
+_MAX_CLASSES = 2**20
+_LEVELS = 2**11 - 1
+_NO_CHOICE = -1
+
+
+class AuditState(NamedTuple):
+    """The state of `LabelAudit`: five numbers for each sample.
+
+    Attributes:
+        totals: `(num_instances, 3)` sums of the visits, their cross-entropy, and their margin.
+        choices: `(num_instances, 2)` packed records of the label, and of the other class that
+            the model gave the highest probability.
+    """
+
+    totals: Array
+    choices: Array
+
+
+@dataclass(frozen=True)
+class LabelAudit:
+    """Ranks the samples by how likely their label is wrong, and suggests the right one.
+
+    Give it each training batch's logits, from the first epoch on. It works with any loss. The
+    margin is from Pleiss et al., "Identifying Mislabeled Data using the Area Under the Margin
+    Ranking", NeurIPS 2020.
+
+    Args:
+        num_instances: The size of the dataset.
+
+    >>> audit = LabelAudit(3)
+    >>> state = audit.update(audit.init(), [[4.0, 0.0], [4.0, 0.0]], [0, 1], [0, 2])
+    >>> result = audit.compute(state)
+    >>> result["suspects"].tolist(), result["suggested"].tolist()
+    ([2], [0, -1, 0])
+    """
+
+    num_instances: int
+
+    def __post_init__(self) -> None:
+        size = validation.integer("num_instances", self.num_instances, minimum=0)
+        validation.set_fields(self, num_instances=size)
+
+    def init(self, like: Array = None) -> AuditState:
+        """An empty state.
+
+        Args:
+            like: An array whose backend and device the state takes. Without it, the state is
+                NumPy until the first update moves it.
+        """
+        totals = np.zeros((self.num_instances, 3), np.float32)
+        choices = np.full((self.num_instances, 2), _NO_CHOICE, np.int32)
+        return states.place(AuditState(totals, choices), like)
+
+    def update(
+        self,
+        state: AuditState,
+        logits: Array,
+        labels: Array,
+        indices: Array,
+        *,
+        mask: Array = None,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
+        donate: bool = False,
+        across: Across = None,
+    ) -> AuditState:
+        """Record a batch. A row whose loss or margin is not finite is left out.
+
+        Args:
+            state: From `init`, `update` or `merge`.
+            logits: The model's own `(..., C)` scores, with no temperature applied.
+            labels: `(...)` class ids.
+            indices: Each sample's position in the dataset. They may cover only the leading axes,
+                so that a sequence or image has one index, and the mean over its labels.
+            mask: True for the samples that count, aligned with their leading axes.
+            ignore_index: A label that marks samples to skip, such as -100.
+            class_axis: The axis of `logits` that holds the classes; 1 for `(N, C, H, W)`.
+            donate: Give up `state`, so that the cost does not depend on `num_instances`.
+            across: The replicas that share the batch. Each records all of it.
+
+        Returns:
+            The new state.
+
+        Raises:
+            IndexError: If a label or index that counts is out of range, and is on the host.
+        """
+        self._check("state", state)
+        backend, (scores, ids, positions, counted, state) = dispatch(
+            logits=logits, labels=labels, indices=indices, mask=mask, state=state
+        )
+        ignore_index = read_ignore_index(ignore_index)
+        batch = _batches.read(
+            backend,
+            Batch(scores, ids, positions, counted),
+            Batch(logits, labels, indices, mask),
+            num_classes=None,
+            num_instances=self.num_instances,
+            ignore_index=ignore_index,
+            class_axis=class_axis,
+            allow_soft=False,
+        )
+        if not 2 <= batch.logits.shape[-1] <= _MAX_CLASSES:
+            raise ValueError(
+                f"logits must have 2 to {_MAX_CLASSES} classes, got shape {tuple(scores.shape)}. "
+                "For a binary classifier's single logit z, pass the pair (0, z)"
+            )
+        replicas = collectives.find(backend, across, *batch)
+        return _record(
+            backend, state, batch, ignore_index=ignore_index, donate=donate, replicas=replicas
+        )
+
+    def merge(self, a: AuditState, b: AuditState) -> AuditState:
+        """The state that has seen the batches of both `a` and `b`, such as two runs'."""
+        self._check("a", a)
+        self._check("b", b)
+        backend, (a, b) = dispatch(a=a, b=b)
+        return _merge(backend, a, b)
+
+    def compute(self, state: AuditState) -> dict[str, NDArray[Any]]:
+        """Judge every sample from `state`. Waits for the device.
+
+        Returns:
+            NumPy arrays. The first three have shape `(num_instances,)`.
+
+            - `score`: the mean cross-entropy, which is high for a wrong label. NaN if never seen.
+            - `margin`: the mean of the label's logit minus the best other. NaN if never seen.
+            - `suggested`: for a suspect, the other class that the model was surest of. For any
+              other sample its own label, or -1 if never seen.
+            - `suspects`: the indices with a negative margin, by falling score.
+        """
+        self._check("state", state)
+        totals, choices = (backend_of(x).to_numpy(x) for x in state)
+        seen = totals[:, 0] > 0
+        score, margin = totals[:, 1:].T / np.where(seen, totals[:, 0], np.nan)
+        choice = np.where(margin < 0, choices[:, 1], choices[:, 0]).astype(np.int64)
+        suspects = np.flatnonzero(margin < 0)
+        return {
+            "score": score,
+            "margin": margin,
+            "suggested": np.where(seen, choice % _MAX_CLASSES, -1),
+            "suspects": suspects[np.argsort(-score[suspects], kind="stable")],
+        }
+
+    def _check(self, name: str, state: AuditState) -> None:
+        validation.require_state(name, state, AuditState)
+        states.require_shape(name, state.totals, (self.num_instances, 3), self)
+
+
+@formula()
+def _record(
+    backend: Backend,
+    state: AuditState,
+    batch: Batch,
+    *,
+    ignore_index: int | None,
+    donate: bool,
+    replicas: Replicas,
+) -> AuditState:
+    xp = backend.xp
+    logits, labels, indices, mask = _batches.flatten(backend, batch, ignore_index)
+    (rows, classes), size = logits.shape, state.totals.shape[0]
+    if not donate:
+        state = AuditState(*map(backend.copy, state))
+    if size == 0 or rows == 0:
+        return state
+    labels, known = _batches.safe_ids(backend, labels, classes)
+    indices, in_range = _batches.safe_ids(backend, indices, size)
+
+    log_p, pair = backend.label_and_rival(logits, labels)
+    at_label = log_p[:, 0]
+    margin = at_label - log_p[:, 1]
+    totals = xp.stack([xp.ones_like(margin), -at_label, margin], axis=1)
+    choices = backend.as_index(xp.exp(log_p) * _LEVELS) * _MAX_CLASSES + pair
+
+    counted = abs(margin) < math.inf
+    for flags in (mask, known, _batches.spread(backend, in_range, rows)):
+        counted = numerics.combine_masks(counted, flags)
+    if numerics.drop_if_all_true(backend, counted) is not None:
+        totals = xp.where(counted[:, None], totals, 0.0)
+        choices = xp.where(counted[:, None], choices, _NO_CHOICE)
+    if indices.shape[0] < rows:
+        totals = _batches.by_index(backend, totals, indices.shape[0]).sum(1)
+        choices = xp.max(_batches.by_index(backend, choices, indices.shape[0]), axis=1)
+    indices, totals, choices = collectives.join(backend, [indices, totals, choices], replicas)
+    return AuditState(
+        backend.add_rows(state.totals, indices, totals),
+        backend.max_rows(state.choices, indices, xp.astype(choices, xp.int32, copy=False)),
+    )
+
+
+@formula()
+def _merge(backend: Backend, a: AuditState, b: AuditState) -> AuditState:
+    return AuditState(a.totals + b.totals, backend.xp.maximum(a.choices, b.choices))
