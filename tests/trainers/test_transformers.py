@@ -1,0 +1,125 @@
+"""EMACallback and the curriculum under Hugging Face's Trainer."""
+
+import shutil
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import dualutils as du
+from dualutils.ema import PostHocEMA
+from dualutils.torch import CurriculumLoss
+from dualutils.transformers import EMACallback
+from support.runner import assert_close, assert_identical, snapshot
+
+pytest.importorskip("accelerate")
+pytestmark = pytest.mark.slow
+
+_random = torch.Generator().manual_seed(0)
+DATA = [{"x": torch.randn(3, generator=_random), "labels": i % 2, "index": i} for i in range(24)]
+SETTINGS = PostHocEMA((0.2, 0.1))
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
+        self.criterion = CurriculumLoss(du.curriculum.DataParameters(num_instances=24))
+
+    def forward(self, x, labels, index):
+        logits = self.net(x)
+        return {"loss": self.criterion(logits, labels, index), "logits": logits}
+
+
+class Recorder(transformers.TrainerCallback):
+    def __init__(self):
+        self.stepped, self.evaluated = [], {}
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.stepped.append(snapshot(model.net[0].weight))
+
+    def on_prediction_step(self, args, state, control, model, **_):
+        self.evaluated[state.global_step] = snapshot(model.net[0].weight)
+
+
+def make_trainer(folder, *callbacks, **options):
+    defaults = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "num_train_epochs": 2}
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=4,
+        learning_rate=0.1,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+        **defaults | options,
+    )
+    data = {"train_dataset": DATA, "eval_dataset": DATA}
+    return transformers.Trainer(Classifier(), arguments, callbacks=list(callbacks), **data)
+
+
+def average_of(weights):
+    state = SETTINGS.init(weights[0])
+    for weight in weights:
+        state = SETTINGS.update(state, weight)
+    return state.average
+
+
+@pytest.mark.parametrize(("accumulate", "steps"), [(1, 12), (2, 6)])
+def test_a_resumed_run_matches_an_unbroken_one(tmp_path, accumulate, steps):
+    callback, recorder = EMACallback(SETTINGS), Recorder()
+    options = {"gradient_accumulation_steps": accumulate}
+    trainer = make_trainer(tmp_path / "whole", callback, recorder, **options)
+    trainer.train()
+    state = callback.model_ema.state_dict()
+    assert state["step"] == len(recorder.stepped) == steps
+    assert list(recorder.evaluated) == list(range(2, steps + 1, 2))
+    for step, weight in recorder.evaluated.items():
+        assert_close(weight, average_of(recorder.stepped[:step]))
+    assert_identical(trainer.model.net[0].weight, recorder.stepped[-1])
+    assert not torch.equal(*(x.criterion.state[1] for x in (trainer.model, Classifier())))
+
+    # From the run's own folder, and from one that has nothing to do with it.
+    moved = shutil.copytree(tmp_path / "whole/checkpoint-4", tmp_path / "second/checkpoint-4")
+    for folder, resume in (("second", True), ("third", str(moved))):
+        again = EMACallback(SETTINGS)
+        resumed = make_trainer(
+            tmp_path / folder, again, restore_callback_states_from_checkpoint=True, **options
+        )
+        resumed.train(resume_from_checkpoint=resume)
+        assert_identical(again.model_ema.state_dict(), state)
+        assert_identical(resumed.model.state_dict(), trainer.model.state_dict())
+
+
+def test_after_training(tmp_path):
+    callback, trainer = EMACallback(SETTINGS), make_trainer(tmp_path, max_steps=4)
+    trainer.add_callback(callback)
+    trainer.train()
+    x = torch.stack([row["x"] for row in DATA])
+    assert_close(trainer.predict(DATA).predictions, callback.model_ema.module.net(x))
+    averaged = trainer.evaluate()["eval_loss"]
+    trainer.save_model(tmp_path / "final")
+    saved = du.checkpoint.load(tmp_path / "final/ema/state.safetensors")
+    assert_identical(saved, callback.model_ema.state_dict())
+    trainer.remove_callback(callback)
+    assert trainer.evaluate()["eval_loss"] != averaged
+
+
+def test_the_best_checkpoint_brings_its_average(tmp_path):
+    callback = EMACallback(SETTINGS)
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "step"}
+    trainer = make_trainer(tmp_path, callback, max_steps=4, greater_is_better=False, **best)
+    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+    trainer.train()
+    assert callback.model_ema.state_dict()["step"] == 2
+
+
+def test_a_checkpoint_without_an_average_is_announced(tmp_path):
+    make_trainer(tmp_path, max_steps=2).train()
+    callback = EMACallback()
+    with pytest.warns(UserWarning, match="checkpoint-2 holds no average"):
+        make_trainer(tmp_path, callback, max_steps=3).train(resume_from_checkpoint=True)
+    assert callback.model_ema.state_dict()["step"] == 1
+    with pytest.raises(ValueError, match="one EMACallback"):
+        make_trainer(tmp_path, EMACallback(), EMACallback()).train()
