@@ -15,6 +15,7 @@ __all__ = [
     "find_bins",
     "last_positions",
     "put_rows",
+    "sum_rows",
     "take_along",
     "take_per_sample",
     "take_rows",
@@ -37,6 +38,13 @@ def put_rows(table: Array, ids: Array, rows: Array) -> Array:
 
 def add_rows(table: Array, ids: Array, rows: Array) -> Array:
     return table.at[ids].add(rows.astype(table.dtype), mode="promise_in_bounds")
+
+
+def sum_rows(rows: Array, ids: Array, size: int) -> Array:
+    table = jnp.zeros((size, *rows.shape[1:]), rows.dtype)
+    # Or XLA would add the rows one by one to whatever these sums are added to, and lose digits.
+    sums: Array = jax.lax.optimization_barrier(table.at[ids].add(rows, mode="drop"))
+    return sums
 
 
 def take_per_sample(x: Array, ids: Array) -> Array:

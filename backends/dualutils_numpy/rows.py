@@ -13,6 +13,7 @@ __all__ = [
     "find_bins",
     "last_positions",
     "put_rows",
+    "sum_rows",
     "take_along",
     "take_per_sample",
     "take_rows",
@@ -37,6 +38,10 @@ def add_rows(table: Any, ids: Any, rows: Any) -> Any:
     table = writable(table)
     np.add.at(table, ids, rows)
     return table
+
+
+def sum_rows(rows: Any, ids: Any, size: int) -> Any:
+    return add_rows(np.zeros((size + 1, *rows.shape[1:]), rows.dtype), ids, rows)[:size]
 
 
 def take_per_sample(x: Any, ids: Any) -> Any:

@@ -12,6 +12,7 @@ __all__ = [
     "find_bins",
     "last_positions",
     "put_rows",
+    "sum_rows",
     "take_along",
     "take_per_sample",
     "take_rows",
@@ -35,6 +36,10 @@ def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     if table.is_cuda:
         return table.index_put_((ids,), rows.to(table.dtype), accumulate=True)
     return table.index_add_(0, ids, rows.to(table.dtype))
+
+
+def sum_rows(rows: Tensor, ids: Tensor, size: int) -> Tensor:
+    return add_rows(rows.new_zeros(size + 1, *rows.shape[1:]), ids, rows)[:size]
 
 
 def take_per_sample(x: Tensor, ids: Tensor) -> Tensor:

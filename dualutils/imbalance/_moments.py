@@ -48,15 +48,19 @@ def add_batch(
         return table
 
     origin = grow(moments.origin, xp.where(used & (before == 0), members, 0.0))
-    centred = rows - backend.take_rows(origin, ids)
-    centred -= backend.take_rows(moments.offset, ids)
 
+    # With the middle axis that its scatters give their rows, XLA squares these in place.
+    def per_row(table: Array, ids: Array) -> Array:
+        return backend.take_rows(table, ids)[:, None]
+
+    centred = rows[:, None] - per_row(origin, ids)
+    centred -= per_row(moments.offset, ids)
     # Summed apart from the state, in whose far larger totals a single row would be rounded away.
-    sums = xp.zeros((2, before.shape[0] + 1, width), dtype=centred.dtype, device=device)
-    move = backend.add_rows(sums[0], slots, centred)[:-1] / (before + added + _TINY)
-    centred -= backend.take_rows(move, slots * counted if by_row else ids)
+    total = backend.sum_rows(xp.reshape(centred, rows.shape), slots, before.shape[0])
+    move = total / (before + added + _TINY)
+    centred -= per_row(move, slots * counted if by_row else ids)
     centred *= centred
-    squares = backend.add_rows(sums[1], slots, centred)[:-1]
+    squares = backend.sum_rows(xp.reshape(centred, rows.shape), slots, before.shape[0])
     # The earlier rows now lie `move` further from the mean.
     squares = backend.add_product(squares, move * before, move)
     return Moments(

@@ -91,7 +91,7 @@ def test_no_work_is_the_size_of_the_table():
     assert max(sizes) < BINS * WIDTH / 5
 
 
-@pytest.mark.parametrize(("bins", "launches"), [(4, 48), (BINS, 54)])
+@pytest.mark.parametrize(("bins", "launches"), [(4, 49), (BINS, 55)])
 def test_operations_on_an_accelerator(gpu, bins, launches):
     fds = FDS(np.arange(bins + 1), [1.0])
     features, labels = [torch.tensor(x).to(gpu) for x in make_batch(0)[:2]]

@@ -22,6 +22,9 @@ class Rows(Protocol):
     def add_rows(self, table: Array, ids: Array, rows: Array) -> Array:
         """`table[ids] += rows` with every repeat counted, in place if possible."""
 
+    def sum_rows(self, rows: Array, ids: Array, size: int) -> Array:
+        """A new table of `size` sums of rows, by id. Rows whose id is `size` are left out."""
+
     def take_per_sample(self, x: Array, ids: Array) -> Array:
         """`x[b, ids[b]]` for each sample b of `(B, N, ...)`, by `(B, K)` ids."""
 
