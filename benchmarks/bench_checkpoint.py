@@ -104,7 +104,7 @@ def background_rows(backend: str, device: str) -> Iterator[harness.Row]:
     def copy(_: Path) -> Callable[[], object]:
         if backend == "torch":
             return [x.to("cpu", copy=True) for x in tree.values()].clear
-        # A JAX array keeps a host copy once it has made one, so on a GPU each round needs a new one.
+        # On a GPU, an array keeps its first host copy, so each round needs a new array.
         return [np.array(x if device == "cpu" else x.copy()) for x in tree.values()].clear
 
     peer, start_peer = peer_of(backend, tree)

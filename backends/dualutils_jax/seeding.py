@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 
-# Every public way to ask whether JAX has started would start it.
-from jax._src.xla_bridge import backends_are_initialized
+from dualutils_jax import versions
 
 _FLAG = "--xla_gpu_deterministic_ops"
 
@@ -21,7 +20,7 @@ def make_deterministic() -> None:
     if _FLAG in flags:
         return
     os.environ["XLA_FLAGS"] = f"{flags} {_FLAG}=true".strip()
-    if backends_are_initialized() and jax.default_backend() == "gpu":
+    if versions.has_started() and jax.default_backend() == "gpu":
         warnings.warn(
             "JAX has already read XLA_FLAGS, so deterministic=True does not reach it. "
             "Call seed_everything before the first JAX operation",

@@ -9,7 +9,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AbstractMesh, NamedSharding
 from numpy.typing import NDArray
 
-from dualutils_jax import arrays
+from dualutils_jax import arrays, versions
 
 
 def _is_key(x: Any) -> bool:
@@ -85,10 +85,11 @@ def _sharding_of(like: Any) -> Any:
     if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, AbstractMesh):
         return sharding
     # `jax.eval_shape` names the axes, and leaves the devices to the mesh that is set.
-    mesh = jax.sharding.get_mesh()
-    if mesh.empty and not sharding.mesh.empty:
+    if sharding.mesh.empty:
+        return None
+    if (mesh := versions.current_mesh()) is None:
         raise TypeError("its mesh is abstract; load inside `with jax.set_mesh(mesh):`")
-    return None if sharding.mesh.empty else NamedSharding(mesh, sharding.spec)
+    return NamedSharding(mesh, sharding.spec)
 
 
 def place(values: NDArray[Any], like: Any) -> Any:

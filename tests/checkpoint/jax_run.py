@@ -15,12 +15,13 @@ from jax.sharding import PartitionSpec as P
 
 import dualutils as du
 from dualutils.flax import CurriculumLoss, ModelEMA
+from support.versions import nnx_update
 
 OPTIMIZER = optax.adamw(du.run.step_schedule(0.05, [2, 5]))
 
 
 def _sharding(*axes):
-    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(AxisType.Auto,))
     return NamedSharding(mesh, P(*axes))
 
 
@@ -43,7 +44,7 @@ def _compile(*settings):
     def step(state, features, labels, indices):
         model, optimizer, ema, criterion = parts = nnx.merge(graph, state)
         gradients = nnx.grad(lambda m, c: c(m(features), labels, indices))(model, criterion)
-        optimizer.update(model, gradients)
+        nnx_update(optimizer, model, gradients)
         ema.update(model)
         return jax.tree.map(_spread, nnx.state(parts))
 

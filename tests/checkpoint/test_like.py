@@ -8,14 +8,15 @@ import pytest
 import torch
 from flax import nnx
 from flax.training.train_state import TrainState
-from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, SingleDeviceSharding
 from jax.sharding import PartitionSpec as P
 
 import dualutils as du
 from dualutils.checkpoint import load, save
-from support.meshes import AXIS, make_mesh
+from support.meshes import AXIS, every_axis_type, make_mesh
 from support.processes import run_python
 from support.runner import Runner, assert_close, assert_identical
+from support.versions import needs_explicit_meshes
 
 
 @pytest.fixture
@@ -149,12 +150,12 @@ def test_a_weak_scalar_stays_weak(path):
     assert (load(path, like=jnp.asarray(0.0)) * jnp.ones(1, jnp.bfloat16)).dtype == jnp.bfloat16
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@every_axis_type
 def test_saved_on_four_devices_and_loaded_on_any_number(path, axis_type):
     values, keys = np.arange(32.0, dtype="f4").reshape(8, 4), jax.random.split(jax.random.key(0), 4)
     four = NamedSharding(make_mesh(axis_type), P(AXIS))
     save(path, jax.device_put((values, keys), four))
-    two = NamedSharding(jax.make_mesh((2,), (AXIS,), (axis_type,)), P(AXIS))
+    two = NamedSharding(jax.make_mesh((2,), (AXIS,), axis_types=(axis_type,)), P(AXIS))
     for sharding in (four, two, SingleDeviceSharding(jax.devices()[3])):
         abstract = [
             jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in (values, keys)
@@ -167,6 +168,7 @@ def test_saved_on_four_devices_and_loaded_on_any_number(path, axis_type):
     assert not load(path)[0].committed
 
 
+@needs_explicit_meshes
 def test_an_abstract_mesh_means_the_one_that_is_set(path):
     save(path, np.arange(8, dtype="f4"))
     with jax.set_mesh(make_mesh()):

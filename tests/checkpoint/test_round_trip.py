@@ -26,6 +26,7 @@ from dualutils._core.backends import framework_of, is_array
 from dualutils.checkpoint import load, load_per_process, save
 from support.processes import run_python
 from support.runner import assert_identical
+from support.versions import enable_x64
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -138,7 +139,7 @@ def test_arrays_that_a_framework_would_change_stay_numpy(path):
         np.testing.assert_array_equal(on_jax[name], values, strict=True)
     assert [framework_of(x) for x in on_jax.values()] == [None, None, None]
     assert [framework_of(x) for x in on_torch.values()] == ["torch", "torch", None]
-    with jax.enable_x64():
+    with enable_x64():
         assert_same(load(path, backend="jax")["id"], jnp.array([2**40 + 7]))
 
 
