@@ -46,7 +46,14 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     summary = "check every utility on this machine's own backends and devices"
-    commands.add_parser("check", help=summary, description=summary).set_defaults(run=_check)
+    check = commands.add_parser("check", help=summary, description=summary)
+    check.add_argument(
+        "--compile",
+        action="store_true",
+        help="also compile each per-step call and run the adapters on the CPU, as is always done "
+        "on an accelerator",
+    )
+    check.set_defaults(run=_check)
 
     samples = "a folder, a zip of images, or a .npy or .npz of uint8 images"
     summary = "save the feature statistics of a set of images"
@@ -80,10 +87,10 @@ def _add_extractor_options(parser: argparse.ArgumentParser) -> None:
     add("--quiet", action="store_true", help="show no progress")
 
 
-def _check(_: argparse.Namespace) -> int:
+def _check(arguments: argparse.Namespace) -> int:
     from dualutils._cli.check.command import main as check
 
-    return check()
+    return check(compiled=arguments.compile)
 
 
 def _stats(arguments: argparse.Namespace) -> int:
