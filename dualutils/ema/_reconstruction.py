@@ -126,12 +126,15 @@ def _warn_if_poor(target: Any, fit: _fitting.Fit, headers: list[_snapshots.Heade
             stacklevel=3,
         )
     spacings = np.array([_snapshots.epsilon(header.dtype) for header in headers])
-    rounding = np.linalg.norm(fit.coefficients * spacings[:, None])
+    # Each move between two snapshots was rounded too, to float32 or better.
+    moves = np.diff([header.step // header.every for header in headers], prepend=0)
+    drift = np.minimum(spacings, _snapshots.epsilon("float32")) * np.sqrt(moves) / 2
+    rounding = np.linalg.norm(fit.coefficients * np.maximum(spacings, drift)[:, None])
     if rounding > max(_WORST_ROUNDING, 2 * spacings.max()):
         warnings.warn(
             f"{headers[spacings.argmax()].dtype} snapshots are too coarse for {target!r}, which "
-            f"magnifies their rounding {rounding / spacings.max():.0f} times. Store them in a "
-            "wider dtype, or keep a sigma_rel nearer to the target",
+            f"magnifies their rounding {rounding / spacings.max():.0f} times. Keep a "
+            "sigma_rel nearer to the target, or use a wider dtype",
             stacklevel=3,
         )
 

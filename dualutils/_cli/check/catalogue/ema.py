@@ -23,4 +23,5 @@ def cases(data: Inputs) -> Iterator[Case]:
         du.ema.PostHocEMA(),
     ):
         name = f"ema.{type(ema).__name__}"
-        yield Step(name, partial(average, ema), tuple(weights), init=ema.init)
+        step, is_constant = partial(average, ema), ema == du.ema.EMA(0.9)
+        yield Step(name, step, tuple(weights), init=ema.init, capturable=is_constant)
