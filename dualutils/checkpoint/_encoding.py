@@ -39,12 +39,6 @@ class Leaf(NamedTuple):
         ordered = np.ascontiguousarray(values, _dtypes.little_endian(values.dtype))
         return ordered.reshape(-1).view(np.uint8)
 
-    def copy_into(self, target: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """What `fetch` gives, in one pass whatever the array's strides."""
-        values = self.hooks.fetch(self.array)
-        target.view(_dtypes.little_endian(values.dtype)).reshape(values.shape)[...] = values
-        return target
-
 
 class Encoder:
     """Checks everything that can be checked before a byte is written or sent."""

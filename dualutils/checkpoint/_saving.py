@@ -6,7 +6,6 @@ first step communicates, so the other two may run in a thread.
 
 import functools
 import io
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -21,13 +20,11 @@ from dualutils._core import validation
 from dualutils._core.files import StrPath, as_path, atomic_write
 from dualutils._core.processes import failing_together
 from dualutils._core.types import Tree
-from dualutils.checkpoint import _background, _container
+from dualutils.checkpoint import _background, _container, _snapshot
 from dualutils.checkpoint._container import Tensor
 from dualutils.checkpoint._decoding import PROCESSES, TREE
 from dualutils.checkpoint._dtypes import ITEM_SIZES
 from dualutils.checkpoint._encoding import Encoder, Leaf
-
-_ALIGNMENT = 64
 
 
 class Destination(NamedTuple):
@@ -163,28 +160,13 @@ def save_to(
             else:
                 future = _background.start(
                     destination.path,
-                    lambda: functools.partial(write, _snapshot(plan.leaves, pending)),
+                    lambda: functools.partial(write, _snapshot.take(plan.leaves, pending)),
                 )
         except Exception:
             _join_gathers(pending)  # The others are waiting in them.
             raise
         _join_gathers(pending)
     return destination.path if wait else future
-
-
-def _snapshot(leaves: Sequence[Leaf], pending: Iterator[Leaf]) -> list[NDArray[np.uint8]]:
-    """Each leaf's bytes, in memory that nothing else refers to. `pending` yields the `leaves`."""
-    # One block for all that must be copied: it can have huge pages, and is freed at once.
-    shared = [leaf.hooks.fetch_is_view(leaf.array) for leaf in leaves]
-    sizes = [
-        leaf.tensor.size if is_view else 0 for leaf, is_view in zip(leaves, shared, strict=True)
-    ]
-    starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
-    block = np.empty(starts[-1], np.uint8)
-    return [
-        leaf.copy_into(block[start : start + leaf.tensor.size]) if is_view else leaf.fetch()
-        for leaf, is_view, start in zip(pending, shared, starts, strict=False)
-    ]
 
 
 def _join_gathers(leaves: Iterator[Leaf]) -> None:

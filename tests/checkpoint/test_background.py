@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from dualutils.checkpoint import Manager, _container, _saving, load, load_per_process, save
+from dualutils.checkpoint import Manager, _container, _snapshot, load, load_per_process, save
 from support.processes import child_environment
 
 
@@ -54,7 +54,9 @@ def fail_in_the_background(monkeypatch, start):
     return future
 
 
-def test_the_file_is_the_one_that_a_blocking_save_writes(eager, path):
+@pytest.mark.parametrize("piece_bytes", [2**24, 4], ids=["whole", "in_threads"])
+def test_the_file_is_the_one_that_a_blocking_save_writes(eager, path, piece_bytes, monkeypatch):
+    monkeypatch.setattr(_snapshot, "_PIECE_BYTES", piece_bytes)
     tree = {
         "half": eager.array([1.5, 2.5, 3.5], "bfloat16"),
         "turned": eager.array(np.arange(6).reshape(2, 3)).T,
@@ -89,7 +91,7 @@ def test_later_changes_and_donations_do_not_reach_the_file(path, gate, gpu):
 
 
 def test_at_most_one_copy_is_alive(path, gate, monkeypatch):
-    blocks, snapshot = [], _saving._snapshot
+    blocks, snapshot = [], _snapshot.take
 
     def watched(*arguments):
         assert [block() for block in blocks] == [None] * len(blocks)
@@ -97,7 +99,7 @@ def test_at_most_one_copy_is_alive(path, gate, monkeypatch):
         blocks.append(weakref.ref(copies[0].base))
         return copies
 
-    monkeypatch.setattr(_saving, "_snapshot", watched)
+    monkeypatch.setattr(_snapshot, "take", watched)
     open_soon(gate)
     gc.disable()
     try:
