@@ -3,7 +3,8 @@
     python examples/ddp_torch.py
     torchrun --nproc-per-node 2 examples/ddp_torch.py
 
-Both print the same figures, since the global batch is the same.
+Both print the same figures, since the global batch is the same. With --batch-norm they do not,
+since each process then normalises its own part of it.
 """
 
 import argparse
@@ -44,6 +45,7 @@ def evaluate(model: nn.Module, test: TensorDataset, device: torch.device) -> str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--batch-norm", action="store_true")
     parser.add_argument("--output", type=Path, default=Path("outputs/ddp_torch"))
     arguments = parser.parse_args()
 
@@ -55,13 +57,14 @@ def main() -> None:
     sampler: DistributedSampler[int] = DistributedSampler(train, processes, rank)
     loader = DataLoader(train, GLOBAL_BATCH // processes, sampler=sampler)
 
-    model: nn.Module = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10)).to(device)
+    hidden = [nn.Linear(64, 64), *([nn.BatchNorm1d(64)] if arguments.batch_norm else [])]
+    model: nn.Module = nn.Sequential(*hidden, nn.Tanh(), nn.Linear(64, 10)).to(device)
     if processes > 1:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     curriculum = du.curriculum.DataParameters(num_instances=TRAIN_SIZE)
     criterion = CurriculumLoss(curriculum, across="data").to(device)
-    ema = ModelEMA(model, du.ema.EMA(0.99, warmup=True))
+    ema = ModelEMA(model, du.ema.PowerEMA())
 
     progress = du.monitor.Progress()
     for epoch in progress.track(range(arguments.epochs), "epochs", every=5):
@@ -75,6 +78,8 @@ def main() -> None:
             ema.update(model)
             progress.update(loss=loss)
 
+    # Each rank has its own BatchNorm statistics. Score the main one's, which are saved.
+    ema.sync_buffers()
     summary = evaluate(ema.module, test, device)
     if du.distributed.is_main():
         print(f"result: loss {loss.item():.5f} {summary}")

@@ -88,7 +88,7 @@ def main() -> None:
     pixels, labels = load_digits(return_X_y=True)
     images = np.float32(pixels / 16)
     apply, params = make_model(arguments.api)
-    optimizer = optax.chain(optax.sgd(0.1, 0.9), track_ema(du.ema.EMA(0.99, warmup=True)))
+    optimizer = optax.chain(optax.sgd(0.1, 0.9), track_ema(du.ema.PowerEMA()))
     curriculum = du.curriculum.DataParameters(num_instances=TRAIN_SIZE)
     accuracy = du.metrics.TopKAccuracy(k=(1, 3))
     parallel = Parallel(arguments.style)
