@@ -42,7 +42,7 @@ def varying_axes(x: Any) -> frozenset[Any]:
 
 def all_gather_invariant(x: jax.Array, axes: Any) -> jax.Array:
     """`lax.all_gather`, with a result that `shard_map` knows to be the same on every device."""
-    if jax.__version_info__ >= (0, 10):
+    if jax.__version_info__ >= (0, 10, 2):
         gather = functools.partial(lax.all_gather, to="invarying")
     else:
         gather = _private("jax._src.lax.parallel", "all_gather_invariant")

@@ -140,7 +140,8 @@ def _stack_checked(data: Tensor | None, arrays: Sequence[Tensor], group: Any) ->
 
 
 def _to_bytes(flats: Sequence[Tensor]) -> Tensor:
-    parts = [flat.detach().view(torch.uint8) for flat in flats]
+    # Booleans are cast, as compiled kernels need not hold them as bytes.
+    parts = [x.byte() if x.dtype == torch.bool else x.detach().view(torch.uint8) for x in flats]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
@@ -150,7 +151,8 @@ def _from_bytes(rows: Tensor, flats: Sequence[Tensor]) -> list[Tensor]:
         stop = start + flat.numel() * flat.element_size()
         # The copy aligns the bytes for their dtype.
         part = rows[:, start:stop].clone(memory_format=torch.contiguous_format)
-        stacks.append(part.reshape(-1).view(flat.dtype).view(rows.shape[0], flat.numel()))
+        values = part.bool() if flat.dtype == torch.bool else part.reshape(-1).view(flat.dtype)
+        stacks.append(values.view(rows.shape[0], flat.numel()))
         start = stop
     return stacks
 

@@ -16,15 +16,15 @@ class Launch(NamedTuple):
     url: str
 
 
-def read_launch() -> Launch | None:
-    """This process's place, or None if no launcher started it."""
+def read_launch(url: str | None = None) -> Launch | None:
+    """This process's place, or None if no launcher started it. `url` replaces the launcher's."""
     # torchrun comes first, as it is often started by srun.
     if _get("RANK"):
-        return _from_torchrun()
+        return _from_torchrun(url)
     if _get("SLURM_PROCID"):
-        return _from_slurm()
+        return _from_slurm(url)
     if _get("LOCAL_RANK") or _get("WORLD_SIZE") not in ("", "1"):
-        return _from_torchrun()
+        return _from_torchrun(url)
     return None
 
 
@@ -33,21 +33,21 @@ def read_local_rank() -> int | None:
     return _integer(names[0]) if names else None
 
 
-def _from_torchrun() -> Launch:
-    _require("torchrun", *_TORCHRUN)
-    return Launch(*_place(*_TORCHRUN[:3]), _url(_get("MASTER_ADDR"), _port()))
+def _from_torchrun(url: str | None) -> Launch:
+    _require("torchrun", *(_TORCHRUN[:3] if url else _TORCHRUN))
+    return Launch(*_place(*_TORCHRUN[:3]), url or _url(_get("MASTER_ADDR"), _port()))
 
 
-def _from_slurm() -> Launch:
+def _from_slurm(url: str | None) -> Launch:
     tasks = "SLURM_STEP_NUM_TASKS" if _get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     if not _get(tasks) and _get("SLURM_PROCID") == "0" and not _get("WORLD_SIZE"):
         # sbatch without --ntasks: a script that runs alone.
-        return Launch(0, 1, 0, _url("127.0.0.1", _slurm_port()))
+        return Launch(0, 1, 0, url or _url("127.0.0.1", _slurm_port()))
     _require("SLURM", "SLURM_PROCID", tasks, "SLURM_LOCALID")
     rank, size, local_rank = _place("SLURM_PROCID", tasks, "SLURM_LOCALID")
     if _get("WORLD_SIZE") and _integer("WORLD_SIZE") != size:
         raise ValueError(f"WORLD_SIZE={_get('WORLD_SIZE')} disagrees with {tasks}={size}")
-    return Launch(rank, size, local_rank, _url(_slurm_host(size), _slurm_port()))
+    return Launch(rank, size, local_rank, url or _url(_slurm_host(size), _slurm_port()))
 
 
 def _slurm_host(size: int) -> str:

@@ -22,10 +22,10 @@ def launch_with(monkeypatch):
     for name in [name for name in os.environ if name in TORCHRUN or name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
 
-    def read(variables):
+    def read(variables, url=None):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        return read_launch()
+        return read_launch(url)
 
     return read
 
@@ -64,6 +64,12 @@ def test_variables_are_read(launch_with, variables, expected):
 def test_bad_variables_are_named(launch_with, variables, message):
     with pytest.raises(ValueError, match=message):
         launch_with(variables)
+
+
+@pytest.mark.parametrize("names", ["RANK WORLD_SIZE LOCAL_RANK", " ".join(SLURM)])
+def test_a_given_url_needs_no_address(launch_with, names):
+    variables = dict(zip(names.split(), (5, 8, 1), strict=False))
+    assert launch_with(variables, "tcp://head:9") == (5, 8, 1, "tcp://head:9")
 
 
 def test_with_no_launcher_every_call_acts_as_one_process(launch_with, eager):
