@@ -82,8 +82,12 @@ def inception_rows(device: str) -> Iterator[Row]:
         return
     times = json.loads(subprocess.check_output([PEERS, __file__, device]))
     yield Row(name, "torch", times["ours"], PEER, times[PEER], at_least=1.3)
-    jax_time = harness.measure({"ours": lambda: network(on_jax)}, rounds=3)["ours"]
-    yield Row(name, "jax", jax_time, PEER, times[PEER])
+    # The peer's environment has no JAX. Our torch network takes turns with both, and links them.
+    here = harness.measure(
+        {"jax": lambda: network(on_jax), "torch": lambda: network(on_torch)}, rounds=5
+    )
+    peer_here = times[PEER] * here["torch"] / times["ours"]
+    yield Row(name, "jax", here["jax"], PEER, peer_here, at_least=1.3)
 
 
 def time_against_peer(device: str) -> dict[str, float]:

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import numpy as np
@@ -160,9 +161,10 @@ def test_grey_is_three_equal_channels_and_images_are_independent(inception):
     assert np.abs(together[0] - together[4]).max() > 1e-2
 
 
-def test_an_empty_batch(eager, inception):
-    outputs = inception(eager.array(random_images(0, 8, 8, 3)))
-    assert [tuple(x.shape) for x in outputs] == [(0, 2048), (0, 1008)]
+@pytest.mark.usefixtures("on_torch")
+def test_an_empty_batch(inception):
+    outputs = inception(random_images(0, 8, 8, 3))
+    assert [x.shape for x in outputs] == [(0, 2048), (0, 1008)]
 
 
 @pytest.mark.filterwarnings("ignore:3 samples")
@@ -174,6 +176,35 @@ def test_a_folder_of_mixed_sizes_gives_each_image_its_own_features(inception, tm
     features = np.concatenate([inception(image[None]).features for image in images])
     assert_close([result.mu, result.sigma], [features.mean(axis=0), np.cov(features.T)])
     assert (result.count, result.protocol) == (3, inception.protocol)
+
+
+@pytest.mark.parametrize(("size", "padding", "height"), [(3, 0, 9), (3, 1, 8), (5, 2, 10)])
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_jax_convolves_as_torch_does_in_float64(monkeypatch, platform, size, padding, height):
+    import jax
+    import torch
+
+    from dualutils_jax import vision
+
+    random = np.random.RandomState(0)
+    x, weight, bias = (
+        np.float32(random.randn(*s)) for s in [(2, height, 6, 4), (5, 4, size, size), (5,)]
+    )
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    filters = vision.pack_filter(weight, 1)
+    assert len(filters) == (size + 3 if platform == "cpu" else 1)
+    found = jax.jit(lambda x: vision.convolve(x, filters, bias, 1, (padding, padding)))(x)
+    tensors = [torch.tensor(z).double() for z in (x.transpose(0, 3, 1, 2), weight, bias)]
+    assert_close(found, torch.conv2d(*tensors, 1, padding).permute(0, 2, 3, 1), atol=1e-4)
+
+
+def test_a_pickled_network_packs_its_weights_again(inception):
+    import torch
+
+    image = torch.tensor(random_images(1, 3, 8, 8))
+    expected, restored = inception(image), copy.copy(inception)
+    assert (len(restored._placed), restored.protocol) == (0, inception.protocol)
+    assert_close(restored(image), expected, rtol=0, atol=0)
 
 
 def test_the_table_has_the_shapes_of_the_standard_file():

@@ -22,7 +22,7 @@ from dualutils.generative._networks._extractors import (
 
 
 class _Parameters(NamedTuple):
-    filters: dict[str, Array]
+    filters: dict[str, Any]  # OIHW on the host; once placed, as the backend packed them.
     biases: dict[str, Array]
     classifier: Array
 
@@ -49,6 +49,10 @@ class Inception(Extractor):
         self.protocol = inception_protocol(arrays.values())
         self._on_host = _fold_batch_norms(arrays)
         self._placed: dict[Hashable, _Parameters] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Placed weights were packed for the machine and the release that pickled them.
+        vars(self).update(state, _placed={})
 
     def __call__(self, images: Array, *, layout: Layout | None = None) -> InceptionOutput:
         """Run the network in full float32, without gradients.
@@ -77,15 +81,18 @@ class Inception(Extractor):
     def _parameters(self, backend: Backend, like: Array) -> _Parameters:
         vision = _vision.hooks(backend)
         key = (backend.name, vision.placement(like))
+        filters, biases, classifier = self._on_host
 
         def place(values: NDArray[Any]) -> Array:
             return backend.move(backend.adopt("weights", values), like)
 
+        def pack(conv: table.Conv) -> list[Array]:
+            return [place(x) for x in vision.pack_filter(filters[conv.name], conv.stride)]
+
         if key not in self._placed:
-            filters, biases, classifier = self._on_host
             with vision.constants():
                 self._placed[key] = _Parameters(
-                    {name: place(vision.pack_filter(x)) for name, x in filters.items()},
+                    {conv.name: pack(conv) for conv, _ in table.convolutions()},
                     {name: place(x) for name, x in biases.items()},
                     place(classifier),
                 )
@@ -130,6 +137,7 @@ def _resize_axis(backend: Backend, images: Array, axis: int) -> Array:
 @formula(per_sample=True)
 def _classify(backend: Backend, images: Array, parameters: _Parameters) -> tuple[Array, Array]:
     xp, vision = backend.xp, _vision.hooks(backend)
+    zero = xp.zeros((), dtype=images.dtype, device=backend.device(images))
 
     def run(layers: Sequence[table.Layer], x: Array) -> Array:
         for layer in layers:
@@ -138,10 +146,10 @@ def _classify(backend: Backend, images: Array, parameters: _Parameters) -> tuple
             elif isinstance(layer, table.MaxPool):
                 x = vision.max_pool(x, layer.stride, int(layer.same))
             else:
-                weight, bias = parameters.filters[layer.name], parameters.biases[layer.name]
-                x = vision.convolve(x, weight, bias, layer.stride, layer.padding)
+                filters, bias = parameters.filters[layer.name], parameters.biases[layer.name]
+                x = vision.convolve(x, filters, bias, layer.stride, layer.padding)
                 # An average commutes with a 1 x 1 convolution, which leaves fewer channels to pool.
-                x = vision.relu(vision.average_pool(x) if layer.averaged else x)
+                x = xp.maximum(vision.average_pool(x) if layer.averaged else x, zero)
         return x
 
     def pooled(pixels: Array) -> Array:

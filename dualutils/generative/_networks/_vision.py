@@ -36,8 +36,8 @@ class Vision(Protocol):
     def constants(self) -> AbstractContextManager[Any]:
         """Arrays made within may be kept: they belong to no trace and no inference mode."""
 
-    def pack_filter(self, weight: NDArray[Any]) -> NDArray[Any]:
-        """Arrange an OIHW filter as `convolve` takes it."""
+    def pack_filter(self, weight: NDArray[Any], stride: int) -> list[NDArray[Any]]:
+        """Arrange an OIHW filter as the one or more arrays that `convolve` takes."""
 
     def full_precision(self, device: Any) -> AbstractContextManager[Any]:
         """Within, float32 kernels do not round their operands. Afterwards all is as it was."""
@@ -46,11 +46,8 @@ class Vision(Protocol):
         """Run `network` in full float32, on as many images at a time as suits the device."""
 
     def convolve(
-        self, x: Array, weight: Array, bias: Array, stride: int, padding: tuple[int, int]
+        self, x: Array, filters: Sequence[Array], bias: Array, stride: int, padding: tuple[int, int]
     ) -> Array: ...
-
-    def relu(self, x: Array) -> Array:
-        """May overwrite `x`, which the array API's `maximum` cannot."""
 
     def max_pool(self, x: Array, stride: int, padding: int) -> Array:
         """Over 3 x 3 windows."""
