@@ -63,17 +63,16 @@ def torch_rows(device: str) -> Iterator[Row]:
 
 
 def power_rows(model: nn.Module, size: str) -> Iterator[Row]:
-    peer = {"update_every": 1, "use_foreach": True}
     with tempfile.TemporaryDirectory() as folder:
         two = ema_pytorch.PostHocEMA(
-            model, None, (0.05, 0.10), None, "manual", checkpoint_folder=folder, **peer
+            model, None, (0.05, 0.10), None, "manual", checkpoint_folder=folder, update_every=1
         )
     times = measure(
         {
             "EMA": torch_update(model),
             "PowerEMA": torch_update(model, du.ema.PowerEMA()),
             "PostHocEMA": torch_update(model, du.ema.PostHocEMA()),
-            "peer PowerEMA": ema_pytorch.KarrasEMA(model, sigma_rel=0.05, **peer).update,
+            "peer PowerEMA": ema_pytorch.KarrasEMA(model, sigma_rel=0.05, update_every=1).update,
             "peer PostHocEMA": two.update,
         }
     )

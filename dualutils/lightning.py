@@ -130,7 +130,7 @@ class EMACallback(pl.Callback):
         self._evaluation = contextlib.ExitStack()
         self._evaluation.enter_context(self.model_ema.applied(module))
 
-    def _end_evaluation(self, *_: Any) -> None:
+    def _end_evaluation(self, *_: Any, **__: Any) -> None:
         if self._evaluation is not None:
             self._evaluation.close()
             self._evaluation = None

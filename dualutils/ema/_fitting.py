@@ -42,7 +42,7 @@ def decays(settings: ScheduledAverage[Any], start: int, stop: int, owner: Backen
 
 def _products_to_end(decays: Floats) -> Floats:
     """For each call, the share of the final average that comes from before it."""
-    return np.cumprod(decays[..., ::-1], axis=-1)[..., ::-1]
+    return np.cumprod(decays[..., ::-1], axis=-1, dtype=np.float64)[..., ::-1]
 
 
 def fit(

@@ -119,7 +119,7 @@ def _dtype_name(x: Array) -> str:
 
 def epsilon(dtype: str) -> float:
     """The spacing of a floating-point type's numbers at 1."""
-    return float(ml_dtypes.finfo(getattr(ml_dtypes, dtype, dtype)).eps)
+    return float(ml_dtypes.finfo(getattr(ml_dtypes, dtype, dtype)).eps)  # type: ignore[no-untyped-call]
 
 
 def _unique_names(leaves: dict[trees.Path, Any]) -> dict[trees.Path, str]:
@@ -210,7 +210,7 @@ def read_history(folder: Path, steps: list[int]) -> list[Header]:
                 f"{file_for(folder, header.step)} is from another run than "
                 f"{file_for(folder, own.step).name} and the rest: {difference}. Move it out"
             )
-    for before, header in itertools.pairwise([None, *headers]):
+    for before, header in zip([None, *headers], headers, strict=False):
         if header.previous is not None and header.previous[0] not in steps:
             warn(
                 f"{file_for(folder, header.previous[0])} is missing, so the fit is coarser "

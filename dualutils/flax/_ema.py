@@ -21,7 +21,11 @@ from dualutils.flax._stateful import UtilityState
 from dualutils.flax._variables import SCRATCH, by_name, cast_like, names_of, place_like
 from dualutils.flax._versions import get_value, set_value
 
-_NOT_RESUMED = -1
+
+class _Resumed:
+    """The step that was loaded since the last snapshot. Copies made by transforms share it."""
+
+    step: int | None = None
 
 
 class ModelEMA(nnx.Module):
@@ -91,7 +95,7 @@ class ModelEMA(nnx.Module):
         if len(parts.averages) > 1 or parts.rest is not None:
             self._extra = UtilityState(())
         if isinstance(settings, PostHocEMA):
-            self._resumed_at = UtilityState(backend.counter(_NOT_RESUMED))
+            self._resumed = _Resumed()
         self._store(state, ours, parts)
 
     if not TYPE_CHECKING:
@@ -241,17 +245,12 @@ class ModelEMA(nnx.Module):
         """
         state = self._saved()
         state["copied"] = state["average"].keys() - self._read()[2]
-        mark = int(get_value(self._resumed_at)) if "_resumed_at" in vars(self) else _NOT_RESUMED
-        resumed_at = None if mark == _NOT_RESUMED else mark
+        resumed = vars(self).get("_resumed", _Resumed())
         path = _adapting.snapshot_model(
-            self._settings, state, resumed_at, directory, dtype, collective
+            self._settings, state, resumed.step, directory, dtype, collective
         )
-        self._mark_resumed(_NOT_RESUMED)
+        resumed.step = None
         return path
-
-    def _mark_resumed(self, step: Any) -> None:
-        if "_resumed_at" in vars(self):
-            set_value(self._resumed_at, backend.copy(place_like(step, get_value(self._resumed_at))))
 
     def _saved(self) -> dict[str, Any]:
         late = self._scratch().difference(self._saved_scratch)
@@ -283,7 +282,8 @@ class ModelEMA(nnx.Module):
         rest = _adapting.restore_rest(self._extras()[1], given, place_like)
         averages = [new["average"], *new.get("others", ())]
         self._store(*self._read()[:2], Parts(averages, new["step"], rest))
-        self._mark_resumed(new["step"])
+        if "_resumed" in vars(self):
+            self._resumed.step = int(new["step"])
 
 
 def _blend(averages: dict[str, Any], targets: dict[str, Any], weight: Any, due: Any) -> Any:

@@ -1,5 +1,6 @@
 """The tensors of a `ModelEMA`, and how they are kept in step with a model that changes."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from dualutils.torch._weights import Slot
 from dualutils_torch import averaging
 
 Pairs = tuple[list[Tensor], list[Tensor]]
+
+_CACHE_BYTES = 2**20
 
 
 class Pairing(NamedTuple):
@@ -31,7 +34,7 @@ class Plan(NamedTuple):
     model: nn.Module
     watch: _weights.Watch
     pairing: Pairing
-    averaged: list[list[Pairs]]
+    averaged: list[tuple[int, Pairs]]  # Each with the index of its average.
     copied: list[Pairs]
     frozen: list[Tensor]
     samples: list[tuple[Tensor, torch.device, torch.dtype]]
@@ -100,8 +103,13 @@ class AveragedTensors:
             if self._device is None:
                 self._follow_devices(theirs)
         pairing = self._pair(model)
-        averaged = [averaging.group_pairs(x, pairing.sources) for x in pairing.averages]
-        ends = [side[end] for group in averaged[0] for side in group for end in (0, -1)]
+        averaged = [
+            (index, group)
+            for batch in _batches(pairing)
+            for index, averages in enumerate(pairing.averages)
+            for group in averaging.group_pairs(averages[batch], pairing.sources[batch])
+        ]
+        ends = [side[end] for _, group in averaged for side in group for end in (0, -1)]
         self._plan = Plan(
             model,
             _weights.Watch(model, self._module),
@@ -213,6 +221,18 @@ class AveragedTensors:
     def __getstate__(self) -> dict[str, Any]:
         # The plan points into the live model, which a copy or a pickle must not take along.
         return {**vars(self), "_plan": None}
+
+
+def _batches(pairing: Pairing) -> list[slice]:
+    """On a CPU, several averages take turns on each batch of weights while it is in the cache."""
+    if len(pairing.averages) == 1 or not all(x.is_cpu for x in pairing.sources):
+        return [slice(None)]
+    starts, size = [0], 0
+    for index, source in enumerate(pairing.sources):
+        size += source.numel() * source.itemsize
+        if size >= _CACHE_BYTES:
+            starts, size = [*starts, index + 1], 0
+    return [slice(*ends) for ends in itertools.pairwise([*starts, None])]
 
 
 def _require_fit(name: str, ours: Slot, theirs: Slot | None) -> None:

@@ -109,9 +109,10 @@ class ModelEMA(AveragedTensors):
                     backend.blend(averages, pairing.sources, weight, due, True)
                 backend.blend(*pairing.copied, 1.0, due, True)
             elif due:
-                for groups, weight in [*zip(plan.averaged, weights, strict=True), (plan.copied, 1)]:
-                    for group in groups:
-                        averaging.blend_group(*group, weight)
+                for index, group in plan.averaged:
+                    averaging.blend_group(*group, weights[index])
+                for group in plan.copied:
+                    averaging.blend_group(*group, 1)
         self._step = self._step + 1
 
     def _run_own_update(self, pairing: Pairing) -> None:

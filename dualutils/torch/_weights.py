@@ -100,7 +100,9 @@ def require_values(model: nn.Module) -> None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     for module in model.modules():
         is_wrapper = fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel)
-        if is_wrapper or hasattr(module, "_flat_param"):
+        # A trainer may show only the module inside the wrapper.
+        is_flattened = any(hasattr(x, "_fsdp_flattened") for x in module.parameters(recurse=False))
+        if is_wrapper or is_flattened or hasattr(module, "_flat_param"):
             raise TypeError(
                 "model uses FullyShardedDataParallel (FSDP1), which flattens its weights and is "
                 "not supported; shard it with torch.distributed.fsdp.fully_shard (FSDP2)"

@@ -196,8 +196,9 @@ def test_a_resumed_model_knows_which_snapshots_are_not_its_own(side, tmp_path):
     saved = snapshot(ema.state_dict())
     train(side, ema, [1000]).snapshot(tmp_path)
     ema.load_state_dict(saved)
+    train(side, ema, [1, 1])
     with pytest.warns(UserWarning, match="steps 2 to 2 were moved"):
-        train(side, ema, [1, 1]).snapshot(tmp_path)
+        (nnx.merge(*nnx.split(ema)) if isinstance(side, Flax) else ema).snapshot(tmp_path)
     train(side, ema, [1]).snapshot(tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) == 3
     assert du.ema.reconstruct(tmp_path, SWA())["bias"].item() == pytest.approx(1)
@@ -214,3 +215,9 @@ def test_what_is_not_an_average_is_refused(side):
             side.ModelEMA(side.model, ema)
     with pytest.raises(TypeError, match="with an `average`, got dict"):
         side.ModelEMA(side.model, Stateless())
+
+
+@pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
+def test_a_decay_too_close_to_one_warns(side):
+    with pytest.warns(UserWarning, match="every=100,"):
+        side.ModelEMA(side.model, 0.999999)

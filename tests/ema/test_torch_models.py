@@ -190,6 +190,17 @@ def test_the_average_follows_the_model_to_a_gpu(gpu, settings, updates_before):
     assert_close(ema.state_dict(), pinned.state_dict())
 
 
+def test_several_averages_of_a_large_model_each_move_once():
+    model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 512))
+    ema, settings = ModelEMA(model, PostHocEMA((0.2, 0.25))), PostHocEMA((0.2, 0.25))
+    state = settings.init(model.state_dict())
+    for value in (1, 5):
+        ema.update(fill(model, value))
+        state = settings.update(state, model.state_dict())
+    saved = ema.state_dict()
+    assert_identical([saved["average"], *saved["others"]], state.averages)
+
+
 def test_warm_up_refuses_a_cuda_graph(gpu):
     model = line().to(gpu)
     ema = ModelEMA(model, EMA(warmup=True))
@@ -232,8 +243,12 @@ def job(_backend, folder):
     with ema.applied(fill(sharded, 0), du.ema.reconstruct(folder, 0.07)):
         found["output"] = sharded(torch.ones(2)).tolist()
 
-    with pytest.raises(TypeError, match="FSDP1"):
-        ModelEMA(FullyShardedDataParallel(nn.Linear(2, 2), device_id=torch.device("cpu")))
+    for keep in (False, True):
+        inner = nn.Linear(2, 2)
+        outer = FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=keep)
+        for module in (outer, inner):
+            with pytest.raises(TypeError, match="FSDP1"):
+                ModelEMA(module)
     return found
 
 
