@@ -182,7 +182,7 @@ def test_the_library_survives_the_removal_of_jaxs_private_modules():
 import sys, jax
 sys.modules.update({f"jax._src.{name}": None for name in ("xla_bridge", "distributed", "mesh")})
 import dualutils as du
-from dualutils_jax import probes, versions
+from dualutils_jax import probes, seeding, versions
 du.distributed.init("jax")
 print(du.distributed.rank(), du.distributed.world_size(), probes.peak_memory())
 print(versions.has_started(), versions.coordinator(), versions.legacy_mesh_axes())
