@@ -1,6 +1,9 @@
 """Dealing a dataset out to the processes, and joining their results again."""
 
+import io
 import math
+import pickle
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +11,7 @@ from numpy.typing import NDArray
 
 from dualutils._core import processes, transfers, trees, validation
 from dualutils._core.arrays import to_numpy
-from dualutils._core.backends import is_array, load_backend
+from dualutils._core.backends import framework_of, is_array, load_backend
 from dualutils._core.types import Array, Tree
 from dualutils.distributed import _wire
 from dualutils.distributed._group import rank, world_size
@@ -21,6 +24,13 @@ def eval_batches(n: int, batch_size: int) -> list[tuple[NDArray[np.int64], NDArr
 
     Every process gets as many batches, each of `batch_size` valid indices. Over all processes,
     each sample is unmasked exactly once.
+
+    Args:
+        n: The size of the dataset.
+        batch_size: The size of each process's batch.
+
+    Returns:
+        A pair of `(batch_size,)` NumPy arrays for each batch.
 
     >>> [(indices.tolist(), mask.tolist()) for indices, mask in eval_batches(3, 2)]
     [([0, 1], [True, True]), ([2, 0], [True, False])]
@@ -37,9 +47,17 @@ def eval_batches(n: int, batch_size: int) -> list[tuple[NDArray[np.int64], NDArr
 def gather(tree: Tree, *, indices: Array = None, mask: Array = None) -> Tree:
     """Join every process's rows of each array along axis 0, in rank order, bit for bit.
 
-    Shards may be uneven or empty, and a 0-d array is one row. `mask` drops padding. `indices`
-    sorts the rows into dataset order and drops repeats. An array that already spans the processes
-    is made whole, not repeated. There is no gradient; see `all_gather`.
+    Shards may be uneven or empty, and a 0-d array is one row. An array that already spans the
+    processes is made whole, not repeated. There is no gradient; see `all_gather`.
+
+    Args:
+        tree: Arrays in containers of one structure on every process. A list is a container too;
+            for a list with an item for each sample, see `gather_list`.
+        indices: Each row's place in the dataset, to sort the rows by and to drop repeats.
+        mask: A boolean for each row, false for padding that is to be dropped.
+
+    Returns:
+        The same structure on every process, with each array on its own backend and device.
 
     >>> gather(np.array([30, 10, 30, -1]), indices=[3, 1, 3, 0], mask=[True, True, True, False])
     array([10, 30])
@@ -61,6 +79,7 @@ def gather(tree: Tree, *, indices: Array = None, mask: Array = None) -> Tree:
         for name in spanning:
             meeting.layout[name] = f"a global array of shape {tuple(leaves[name].shape)}"
         meeting.note = [len(x) for x, _ in local.values()]
+        _warn_if_list_of_samples(tree)
 
     joined = _join([x for x, _ in local.values()], meeting.notes)
     whole = {name: (x, tag) for (name, (_, tag)), x in zip(local.items(), joined, strict=True)}
@@ -71,6 +90,77 @@ def gather(tree: Tree, *, indices: Array = None, mask: Array = None) -> Tree:
     keep = _select(*[whole[name][0] if name in whole else None for name in _SELECTORS])
     results = [transfers.restore(whole[n][0][keep], whole[n][1], leaves[n]) for n in names]
     return trees.refill(tree, results)
+
+
+def gather_list(items: Sequence[Any], *, indices: Array = None, mask: Array = None) -> list[Any]:
+    """Join every process's list of per-sample results, such as each image's detections.
+
+    Unlike `gather`, it keeps the items apart, so their shapes and their number may differ.
+
+    Args:
+        items: This process's results. They are pickled, so the ranks must trust each other.
+        indices: Each item's place in the dataset, to sort the items by and to drop repeats.
+        mask: A boolean for each item, false for padding that is to be dropped.
+
+    Returns:
+        Copies of all items, in rank order unless `indices` is given. Arrays keep their framework
+        and their bits. Tensors come back on the CPU, and JAX arrays on the default device.
+
+    >>> boxes = [{"boxes": np.zeros((count, 4))} for count in (3, 0, 5)]
+    >>> [len(x["boxes"]) for x in gather_list(boxes, indices=[2, 1, 0])]
+    [5, 0, 3]
+    """
+    with processes.failing_together("gather_list") as meeting:
+        if not isinstance(items, (list, tuple)):
+            raise TypeError(f"items must be a list, got {type(items).__name__}")
+        given = zip(_SELECTORS, (indices, mask), strict=True)
+        selectors = {name: _export(name, to_numpy(x))[0] for name, x in given if x is not None}
+        for name, x in selectors.items():
+            meeting.layout[name] = "given"
+            if len(x) != len(items):
+                raise ValueError(f"items has {len(items)} entries, but {name} has {len(x)}")
+        file = io.BytesIO()
+        _Pickler(file).dump(list(items))
+        arrays = [np.frombuffer(file.getvalue(), np.uint8), *selectors.values()]
+        meeting.note = [len(x) for x in arrays]
+
+    data, *joined = _join(arrays, meeting.notes)
+    file = io.BytesIO(data.tobytes())
+    everything = [item for _ in meeting.notes for item in _Unpickler(file).load()]
+    whole = dict(zip(selectors, joined, strict=True))
+    keep = _select(*[whole.get(name) for name in _SELECTORS])
+    return [everything[i] for i in np.arange(len(everything))[keep]]
+
+
+class _Pickler(pickle.Pickler):
+    """Sends a framework's array as NumPy. Its own pickle would name the sender's device."""
+
+    def persistent_id(self, value: Any) -> Any:
+        framework = framework_of(value)
+        if framework is None:
+            return None
+        if transfers.transfer_of(value).is_global(value):
+            raise ValueError("items holds an array that spans the processes; pass that to gather")
+        return framework, *transfers.transfer_of(value).export(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, exported: Any) -> Any:
+        framework, values, tag = exported
+        return transfers.transfer_for(framework).restore(values, tag, None)
+
+
+def _warn_if_list_of_samples(tree: Tree) -> None:
+    """Dicts of one set of keys and of different shapes are what a detector returns."""
+    if not isinstance(tree, (list, tuple)) or not all(isinstance(x, Mapping) for x in tree):
+        return
+    shapes = [{path: tuple(x.shape) for path, x in trees.flatten(each).items()} for each in tree]
+    if all(x.keys() == shapes[0].keys() for x in shapes) and any(x != shapes[0] for x in shapes):
+        validation.warn_once(
+            "gather of samples",
+            "gather joins the rows of each process's first dict, then of their second, and so on. "
+            "If each dict is one sample's result, that mixes samples: use gather_list",
+        )
 
 
 def _find_spanning(leaves: dict[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Merging every process's own metric states."""
 
+import dataclasses
 import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -12,6 +13,12 @@ from dualutils._core.backends import is_array, load_backend, use_backend
 from dualutils._core.types import Tree
 from dualutils.distributed import _wire
 
+# A state may widen with what it has seen, so a rank that saw nothing holds the narrow dtype.
+_WIDER: dict[Any, np.dtype[Any]] = {
+    np.dtype(np.float32): np.dtype(np.float64),
+    np.dtype(np.int32): np.dtype(np.int64),
+}
+
 
 class _Bundle(NamedTuple):
     """States of one metric and one kind, which travel, and if possible merge, as one."""
@@ -22,11 +29,21 @@ class _Bundle(NamedTuple):
 
 
 def sync(metric: Any, state: Tree) -> Tree:
-    """The merge of all processes' states, in rank order. `state` is left as it was.
+    """The merge of all processes' states, in rank order. Every process must call it.
 
-    `metric` is anything with `merge(a, b)`. To sync many at once, pass a dict, list or tuple of
-    metrics and one of their states. A state that was updated with `across` is already merged,
-    and must not be synced; one made of arrays that span the processes is returned as it is.
+    A state that was updated with `across` is already merged, and must not be synced. One made of
+    arrays that span the processes is returned as it is.
+
+    Args:
+        metric: Anything with `merge(a, b)`; or a dict, list or tuple of such, to sync many at once.
+        state: This process's state, or the same container of states. It is left as it was.
+
+    Returns:
+        The merged state, on `state`'s backend and device. A field that has 64 bits on some ranks
+        and 32 on others is merged in 64.
+
+    Raises:
+        ValueError: On every rank, if their metrics, settings or shapes differ.
 
     >>> from dualutils.metrics import Mean
     >>> metrics, states = {"loss": Mean()}, {"loss": Mean().update(Mean().init(), [1.0, 3.0])}
@@ -40,12 +57,19 @@ def sync(metric: Any, state: Tree) -> Tree:
         exports = [_export(bundle) for bundle in bundles]
         for bundle, fields in zip(bundles, exports, strict=True):
             name = trees.describe("state", bundle.paths[0])
-            meeting.layout[name] = f"{type(bundle.metric).__name__} at {bundle.paths}"
+            meeting.layout[name] = f"{_describe(bundle.metric)} at {bundle.paths}"
             for path, x in fields.items():
-                shape = _wire.describe(x.dtype, None, x.shape[:-1])
+                kind = x.dtype.name[:-2] if _widened(x.dtype) in _WIDER.values() else None
+                shape = _wire.describe(x.dtype, kind, x.shape[:-1])
                 meeting.layout[trees.describe(name, path)] = shape
+        arrays = [x for fields in exports for x in fields.values()]
+        meeting.note = hex(sum(1 << i for i, x in enumerate(arrays) if x.itemsize == 8))
 
-    arrays = [x for fields in exports for x in fields.values()]
+    wide = functools.reduce(int.__or__, [int(note, 16) for note in meeting.notes])
+    arrays = [
+        x.astype(_widened(x.dtype), copy=False) if wide >> i & 1 else x
+        for i, x in enumerate(arrays)
+    ]
     sizes = [x.nbytes for x in arrays]
     received = _wire.all_gather(arrays, _wire.buffer_size(sizes))
     stacks = (
@@ -58,6 +82,19 @@ def sync(metric: Any, state: Tree) -> Tree:
             results = _merge(bundle, {path: next(stacks) for path in fields})
             merged.update(zip(bundle.paths, results, strict=True))
     return _replace(state, (), pairs, merged)
+
+
+def _widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return _WIDER.get(dtype, dtype)
+
+
+def _describe(metric: Any) -> str:
+    """Its class, and the settings that this library declares: a user's own may differ by rank."""
+    ours = [kind for kind in type(metric).__mro__ if kind.__module__.startswith("dualutils.")]
+    declared = next(filter(dataclasses.is_dataclass, ours), None)
+    names = [x.name for x in dataclasses.fields(declared) if x.compare] if declared else []
+    settings = ", ".join(f"{name}={getattr(metric, name)!r}" for name in names)
+    return f"{type(metric).__name__}({settings})"
 
 
 def _pair_up(
