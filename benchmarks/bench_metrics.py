@@ -1,4 +1,4 @@
-"""Top-k accuracy against the usual versions, which find the top k first."""
+"""Top-k accuracy against versions that find the top k first; a collection against torchmetrics."""
 
 import functools
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torchmetrics import MetricCollection, classification
 
 import dualutils as du
 from harness import Row, compare, place
@@ -26,14 +27,57 @@ def with_lax_top_k(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return jax.numpy.stack([hits[:, :k].sum() for k in KS]) / len(labels)
 
 
-def batch(size: int, backend: str, device: str) -> Any:
+def batch(size: int, backend: str, device: str, classes: int = 1000) -> Any:
     rng = np.random.default_rng(0)
-    logits, labels = rng.standard_normal((size, 1000), np.float32), rng.integers(0, 1000, size)
+    logits = rng.standard_normal((size, classes), np.float32)
+    labels = rng.integers(0, classes, size)
     logits[np.arange(size), labels] += 4  # About as accurate as a trained ImageNet model.
     return place((logits, labels), backend, device)
 
 
+def with_torchmetrics(classes: int, device: str) -> MetricCollection:
+    options = {"num_classes": classes, "validate_args": False}
+    members = {
+        "top1": classification.MulticlassAccuracy(average="micro", **options),
+        "top5": classification.MulticlassAccuracy(average="micro", top_k=5, **options),
+        "macro_f1": classification.MulticlassF1Score(**options),
+        "ece": classification.MulticlassCalibrationError(**options),
+    }
+    return MetricCollection(members).to(device)
+
+
+def collection_rows(classes: int, target: float, device: str) -> Iterator[Row]:
+    metrics = du.metrics.Collection(
+        top=du.metrics.TopKAccuracy(KS),
+        classes=du.metrics.Classification(classes),
+        calibration=du.metrics.Calibration(),
+    )
+    peer, tensors = with_torchmetrics(classes, device), batch(256, "torch", device, classes)
+    peer.update(*tensors)
+    expected = peer.compute()
+    for backend, update in (("torch", metrics.update), ("jax", jax.jit(metrics.update))):
+        arrays = batch(256, backend, device, classes)
+        state = update(metrics.init(like=arrays[0]), *arrays)
+        for name, value in expected.items():
+            np.testing.assert_allclose(metrics.compute(state)[name], value.item(), rtol=1e-4)
+        peer.reset()  # Its calibration keeps every batch.
+        yield compare(
+            f"Collection.update: top-1, top-5, macro F1, calibration; 256 x {classes}",
+            backend,
+            functools.partial(update, state, *arrays),
+            {"torchmetrics, validation off": functools.partial(peer.update, *tensors)},
+            tenfold=functools.partial(update, state, *batch(2560, backend, device, classes)),
+            at_least=target,
+        )
+
+
 def rows(device: str) -> Iterator[Row]:
+    yield from accuracy_rows(device)
+    yield from collection_rows(1000, 3, device)
+    yield from collection_rows(10, 1.5, device)
+
+
+def accuracy_rows(device: str) -> Iterator[Row]:
     accuracy = functools.partial(du.metrics.topk_accuracy, k=KS)
     for backend, ours, peer_name, peer, target in (
         ("torch", accuracy, "torch.topk", with_torch_topk, 1.25),

@@ -41,7 +41,12 @@ def approximate(backend: Backend, tally: Array) -> Array:
     return digits[0] * float(1 << _LOW_BITS) + digits[1]
 
 
+def read_array(tally: Array) -> Any:
+    """The exact counts, as NumPy int64. Waits for the device."""
+    high, low = backend_of(tally).to_numpy(tally).astype(np.int64)
+    return (high << _LOW_BITS) + low
+
+
 def read(tally: Array) -> Any:
     """The exact counts, as a Python int or lists of them. Waits for the device."""
-    high, low = backend_of(tally).to_numpy(tally).astype(np.int64)
-    return ((high << _LOW_BITS) + low).tolist()
+    return read_array(tally).tolist()

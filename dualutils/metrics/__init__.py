@@ -1,7 +1,13 @@
-"""Top-k, real/fake accuracy and AUROC, for one batch or streamed over many."""
+"""Scores for classifiers and regressors, for one batch or streamed over many."""
 
-from dualutils.metrics._binary import RealFakeResult, auroc, real_fake_accuracy
+from dualutils.metrics._binary import RealFakeResult, real_fake_accuracy
+from dualutils.metrics._binned_auroc import AUROC, AUROCState
+from dualutils.metrics._calibration import Calibration, CalibrationState
+from dualutils.metrics._classification import Classification, ClassificationState
+from dualutils.metrics._collection import Collection, CollectionState
+from dualutils.metrics._curves import auroc, average_precision
 from dualutils.metrics._ranking import TopK, topk, topk_accuracy, topk_correct
+from dualutils.metrics._regression import Regression, RegressionState
 from dualutils.metrics._streaming import (
     AccuracyState,
     Mean,
@@ -9,16 +15,33 @@ from dualutils.metrics._streaming import (
     RealFakeAccuracy,
     TopKAccuracy,
 )
+from dualutils.metrics._summed import Metric, Summed, SummedState
+from dualutils.metrics._temperature import fit_temperature
 
 __all__ = [
+    "AUROC",
+    "AUROCState",
     "AccuracyState",
+    "Calibration",
+    "CalibrationState",
+    "Classification",
+    "ClassificationState",
+    "Collection",
+    "CollectionState",
     "Mean",
     "MeanState",
+    "Metric",
     "RealFakeAccuracy",
     "RealFakeResult",
+    "Regression",
+    "RegressionState",
+    "Summed",
+    "SummedState",
     "TopK",
     "TopKAccuracy",
     "auroc",
+    "average_precision",
+    "fit_temperature",
     "real_fake_accuracy",
     "topk",
     "topk_accuracy",

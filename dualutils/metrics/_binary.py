@@ -1,16 +1,27 @@
-"""Metrics for two classes, where label 0 is negative (real) and any other is positive (fake)."""
+"""Accuracy on two classes, where label 0 is real and any other is fake."""
 
-import math
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, Generic, NamedTuple
 
+from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, ArrayT, HostData
+from dualutils.metrics import _reading
+from dualutils.metrics._batch import Batch
+from dualutils.metrics._curves import auroc as auroc  # Pickles name it by this module.
 
 
 class RealFakeResult(NamedTuple, Generic[ArrayT]):
-    """The result of `real_fake_accuracy`. The accuracy of an absent class is NaN."""
+    """The result of `real_fake_accuracy`. The accuracy of an absent class is NaN.
+
+    Attributes:
+        overall: The accuracy on all samples.
+        real: The accuracy on the real ones.
+        fake: The accuracy on the fake ones.
+        real_count: How many were real.
+        fake_count: How many were fake.
+    """
 
     overall: ArrayT
     real: ArrayT
@@ -20,93 +31,71 @@ class RealFakeResult(NamedTuple, Generic[ArrayT]):
 
 
 def real_fake_accuracy(
-    logits: ArrayT | HostData, labels: Array, *, mask: Array = None
+    logits: ArrayT | HostData,
+    labels: Array,
+    *,
+    mask: Array = None,
+    ignore_index: int | None = None,
+    class_axis: int = -1,
 ) -> RealFakeResult[ArrayT]:
     """Accuracy overall and on each class, where class 0 is real and all others are fake.
 
     A sample is predicted fake when `softmax(logits)[0] <= 0.5`, and is wrong when that is NaN.
 
+    Args:
+        logits: `(..., C)`, with at least two classes.
+        labels: `(...)`, 0 for real.
+        mask: Boolean, true for the samples that count, along the samples' leading axes.
+        ignore_index: A label whose samples do not count, such as -100.
+        class_axis: The logits' axis of classes.
+
+    Returns:
+        Three float32 accuracies and two counts, all scalars.
+
     >>> result = real_fake_accuracy([[2.0, 0.0], [1.0, 0.0], [0.0, 3.0]], [0, 1, 1])
     >>> float(result.real), float(result.fake), int(result.fake_count)
     (1.0, 0.5, 2)
     """
-    backend, _, logits, labels, mask = read_batch(None, logits, labels, mask)
-    return _real_fake(backend, logits, labels, mask)
+    ignore_index = class_labels.read_ignore_index(ignore_index)
+    backend, _, *batch = read_batch(None, logits, labels, mask, ignore_index, class_axis)
+    return _real_fake(backend, *batch, ignore_index=ignore_index)
 
 
 @formula()
-def _real_fake(backend: Backend, logits: Array, labels: Array, mask: Array) -> RealFakeResult:
-    counts = count_hits(backend, logits, labels, mask)
+def _real_fake(
+    backend: Backend, logits: Array, labels: Array, mask: Array, *, ignore_index: int | None
+) -> RealFakeResult:
+    counts = count_hits(backend, logits, labels, class_labels.counted(labels, mask, ignore_index))
     accuracy = numerics.fraction(backend, counts[:3], counts[3:])
     return RealFakeResult(accuracy[0], accuracy[1], accuracy[2], counts[4], counts[5])
 
 
 def read_batch(
-    state: Any, logits: Array, labels: Array, mask: Array
+    state: Any, logits: Array, labels: Array, mask: Array, ignore_index: int | None, class_axis: int
 ) -> tuple[Backend, Any, Array, Array, Array]:
+    given = _reading.Given(logits, labels, mask, ignore_index, class_axis)
     backend, (logits, labels, mask, state) = dispatch(
         logits=logits, labels=labels, mask=mask, state=state
     )
+    logits = class_labels.classes_last(backend, logits, class_axis)
     shape = validation.sample_shape(backend, logits, min_classes=2)
     validation.require_real(backend, "labels", labels)
-    labels = validation.per_sample("labels", labels, shape)
-    return backend, state, logits, labels, validation.sample_mask(backend, mask, shape)
+    labels = _reading.comparable(backend, class_labels.one_per_sample(labels, shape, class_axis))
+    mask = _reading.spread_mask(backend, mask, shape, class_axis)
+    _reading.check_binary_labels(backend, given, many_positives=True)
+    return backend, state, logits, labels, mask
+
+
+def flag_samples(backend: Backend, odds: Array, labels: Array) -> list[Array]:
+    """Which are correct, among all, the real and the fake; then which belong to those three."""
+    # Both comparisons are false for NaN, so such a sample is wrong whatever its label.
+    for_real, for_fake = odds[..., 0], backend.xp.sum(odds[..., 1:], axis=-1)
+    real, fake = labels == 0, (labels != 0) & (labels == labels)
+    real_hit, fake_hit = real & (for_real > for_fake), fake & (for_real <= for_fake)
+    return [real_hit | fake_hit, real_hit, fake_hit, backend.xp.ones_like(real), real, fake]
 
 
 def count_hits(backend: Backend, logits: Array, labels: Array, mask: Array) -> Array:
-    """The correct samples among all, the real and the fake; then the sizes of those three."""
-    xp = backend.xp
-    logits = backend.widen(backend.stop_gradient(logits))
-    odds = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
-    # Both comparisons are false for NaN, so such a sample is wrong whatever its label.
-    for_real, for_fake = odds[..., 0], xp.sum(odds[..., 1:], axis=-1)
-    everyone = numerics.mask_or_ones(backend, labels, mask)
-    real, fake = everyone & (labels == 0), everyone & (labels != 0)
-    real_hit, fake_hit = real & (for_real > for_fake), fake & (for_real <= for_fake)
-    return numerics.count_each(
-        backend, [real_hit | fake_hit, real_hit, fake_hit, everyone, real, fake]
-    )
-
-
-def auroc(scores: ArrayT | HostData, labels: Array, *, mask: Array = None) -> ArrayT:
-    """The exact area under the ROC curve: the chance that a positive outranks a negative.
-
-    Ties count one half, NaN scores rank last, and the result is NaN if a class is absent.
-
-    >>> float(auroc([0.1, 0.4, 0.4, 0.9], [0, 0, 1, 1]))
-    0.875
-    """
-    backend, (scores, labels, mask) = dispatch(scores=scores, labels=labels, mask=mask)
-    validation.require_real(backend, "scores", scores)
-    validation.require_real(backend, "labels", labels)
-    if scores.ndim == labels.ndim + 1 and scores.shape[-1] == 1:
-        scores = scores[..., 0]
-    shape = tuple(scores.shape)
-    labels = validation.per_sample("labels", labels, shape)
-    return cast(
-        ArrayT, _auroc(backend, scores, labels, validation.sample_mask(backend, mask, shape))
-    )
-
-
-@formula()
-def _auroc(backend: Backend, scores: Array, labels: Array, mask: Array) -> Array:
-    xp = backend.xp
-    size = math.prod(scores.shape)
-    everyone = numerics.mask_or_ones(backend, labels, mask)
-    scores = xp.reshape(backend.stop_gradient(scores), (size,))
-    order = backend.top_indices(scores, size)
-    ranked = backend.take_rows(scores, order)
-
-    # Number the runs of equal scores. NaNs come last and form one run.
-    previous = xp.concat([ranked[:1], ranked[:-1]])
-    run = xp.cumsum(backend.as_index((ranked != previous) & (previous == previous)), 0)
-
-    def count_per_run(members: Array) -> Array:
-        flags = backend.take_rows(xp.reshape(everyone & members, (size,)), order)
-        return backend.add_rows(xp.zeros_like(run), run, backend.as_index(flags))
-
-    positives, negatives = count_per_run(labels != 0), count_per_run(labels == 0)
-    below = xp.sum(negatives) - xp.cumsum(negatives, 0)
-    # In floats from here: the number of pairs overflows 32 bits at about 93,000 samples.
-    wins = backend.widen(positives) * (backend.widen(below) + backend.widen(negatives) / 2)
-    return xp.sum(wins) / (backend.widen(xp.sum(positives)) * backend.widen(xp.sum(negatives)))
+    """The counts of `flag_samples`."""
+    flags = flag_samples(backend, Batch(backend, logits, labels).softmax().odds, labels)
+    return numerics.count_each(backend, [numerics.combine_masks(x, mask) for x in flags])

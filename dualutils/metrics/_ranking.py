@@ -1,69 +1,126 @@
 """Top-k selection and accuracy. Ties go to the lowest index, and NaN ranks last."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, cast
 
+from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, ArrayT, HostData
+from dualutils.metrics import _reading
+from dualutils.metrics._batch import Batch
 
 
 class TopK(NamedTuple, Generic[ArrayT]):
-    """The result of `topk`."""
+    """The result of `topk`.
+
+    Attributes:
+        values: `(..., k)`, largest first.
+        indices: `(..., k)`, where each is on the last axis.
+    """
 
     values: ArrayT
     indices: ArrayT
 
 
 def topk(x: ArrayT | HostData, k: int) -> TopK[ArrayT]:
-    """The k largest entries along the last axis, largest first. `values` is differentiable.
+    """The k largest entries along the last axis. Ties go to the lowest index, and NaN is last.
+
+    Args:
+        x: `(..., N)` real numbers.
+        k: How many to take, from 0 to N.
+
+    Returns:
+        The `values`, which are differentiable, and their `indices`.
 
     >>> topk([2.0, float("nan"), 7.0, 2.0], 3).indices.tolist()
     [2, 0, 3]
     """
-    backend, (x,) = dispatch(x=x)
-    validation.require_real(backend, "x", x)
+    backend, (values,) = dispatch(x=x)
+    validation.require_real(backend, "x", values)
     k = validation.integer("k", k, minimum=0)
-    if x.ndim == 0 or k > x.shape[-1]:
+    if values.ndim == 0 or k > values.shape[-1]:
         raise ValueError(
-            f"x must have at least k={k} entries on its last axis, got {tuple(x.shape)}"
+            f"x must have at least k={k} entries on its last axis, got {tuple(values.shape)}"
         )
-    return _topk(backend, x, k=k)
+    return _topk(backend, values, _reading.keep_order(backend, x, values), k=k)
 
 
 @formula(per_sample=True)
-def _topk(backend: Backend, x: Array, *, k: int) -> TopK:
-    indices = backend.top_indices(x, k)
+def _topk(backend: Backend, x: Array, keys: Array, *, k: int) -> TopK:
+    indices = backend.top_indices(keys, k)
     return TopK(backend.take_along(x, indices), indices)
 
 
-def topk_correct(logits: ArrayT | HostData, labels: Array, k: int = 1) -> ArrayT:
-    """Whether each label is among the k highest of its `(..., C)` logits.
+def topk_correct(
+    logits: ArrayT | HostData,
+    labels: Array,
+    k: int = 1,
+    *,
+    mask: Array = None,
+    ignore_index: int | None = None,
+    class_axis: int = -1,
+) -> ArrayT:
+    """Whether each label is among the k highest of its logits.
+
+    Args:
+        logits: `(..., C)` scores.
+        labels: `(...)` integer classes.
+        k: How many guesses count. It may exceed C.
+        mask: Boolean, true for the samples that count, along the samples' leading axes.
+        ignore_index: A label whose samples do not count, such as -100.
+        class_axis: The logits' axis of classes.
+
+    Returns:
+        `(...)` booleans, false for the samples that do not count.
 
     >>> topk_correct([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]], [2, 2], k=2).tolist()
     [True, False]
     """
-    backend, _, logits, labels, _ = read_batch(None, logits, labels, None)
-    return cast(ArrayT, _correct(backend, logits, labels, k=validation.integer("k", k)))
+    ignore_index, k = class_labels.read_ignore_index(ignore_index), validation.integer("k", k)
+    backend, _, *batch = read_batch(None, logits, labels, mask, ignore_index, class_axis)
+    return cast(ArrayT, _correct(backend, *batch, k=k, ignore_index=ignore_index))
 
 
 @formula(per_sample=True)
-def _correct(backend: Backend, logits: Array, labels: Array, *, k: int) -> Array:
-    return _hits(backend, logits, labels, None, (k,))[0]
+def _correct(
+    backend: Backend, logits: Array, labels: Array, mask: Array, *, k: int, ignore_index: int | None
+) -> Array:
+    return _hits(backend, logits, labels, class_labels.counted(labels, mask, ignore_index), (k,))[0]
 
 
 def topk_accuracy(
-    logits: ArrayT | HostData, labels: Array, k: int | Sequence[int] = 1, *, mask: Array = None
+    logits: ArrayT | HostData,
+    labels: Array,
+    k: int | Sequence[int] = 1,
+    *,
+    mask: Array = None,
+    ignore_index: int | None = None,
+    class_axis: int = -1,
 ) -> ArrayT:
-    """The fraction of labels among their k highest logits: a scalar, or one for each of several k.
+    """The fraction of labels that are among the k highest of their logits.
+
+    Args:
+        logits: `(..., C)` scores.
+        labels: `(...)` integer classes.
+        k: How many guesses count, or several such numbers.
+        mask: Boolean, true for the samples that count, along the samples' leading axes.
+        ignore_index: A label whose samples do not count, such as -100.
+        class_axis: The logits' axis of classes.
+
+    Returns:
+        A float32 scalar, or a vector for several k. It is NaN if no sample counts.
 
     >>> topk_accuracy([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]], [2, 0], k=(1, 2)).tolist()
     [0.5, 1.0]
     """
-    backend, _, logits, labels, mask = read_batch(None, logits, labels, mask)
+    ignore_index, ks = class_labels.read_ignore_index(ignore_index), read_ks(k)
+    backend, _, *batch = read_batch(None, logits, labels, mask, ignore_index, class_axis)
+    warn_if_always_right(ks, batch[0].shape[-1])
     single = not isinstance(k, (tuple, list, range))
-    return cast(ArrayT, _accuracy(backend, logits, labels, mask, ks=read_ks(k), single=single))
+    return cast(ArrayT, _accuracy(backend, *batch, ks=ks, single=single, ignore_index=ignore_index))
 
 
 @formula()
@@ -75,9 +132,15 @@ def _accuracy(
     *,
     ks: tuple[int, ...],
     single: bool,
+    ignore_index: int | None,
 ) -> Array:
-    counts = count_hits(backend, logits, labels, mask, ks)
-    return numerics.fraction(backend, counts[0] if single else counts[:-1], counts[-1])
+    xp, mask = backend.xp, class_labels.counted(labels, mask, ignore_index)
+    hits = _count(backend, _hits(backend, logits, labels, mask, ks), xp.float32)
+    samples = math.prod(labels.shape) if mask is None else xp.sum(mask, dtype=xp.float32)
+    # Clipping gives the samples, but hides from XLA that they are one number. It would multiply by
+    # the reciprocal, and 41 of 41 would be 0.99999994.
+    accuracy = hits / hits.clip(samples)
+    return accuracy[0] if single else accuracy
 
 
 def read_ks(k: Any) -> tuple[int, ...]:
@@ -87,37 +150,44 @@ def read_ks(k: Any) -> tuple[int, ...]:
     return tuple([validation.integer("k", each) for each in ks])
 
 
+def warn_if_always_right(ks: tuple[int, ...], classes: int) -> None:
+    if max(ks) >= classes > 1:
+        validation.warn_once(
+            "k covers every class",
+            "k is at least the number of classes, so that accuracy is 1 whatever the model "
+            "predicts; pass a smaller k",
+        )
+
+
 def read_batch(
-    state: Any, logits: Array, labels: Array, mask: Array
+    state: Any, logits: Array, labels: Array, mask: Array, ignore_index: int | None, class_axis: int
 ) -> tuple[Backend, Any, Array, Array, Array]:
-    backend, (logits, ids, counted, state) = dispatch(
+    given = _reading.Given(logits, labels, mask, ignore_index, class_axis)
+    backend, (logits, labels, mask, state) = dispatch(
         logits=logits, labels=labels, mask=mask, state=state
     )
-    shape = validation.sample_shape(backend, logits)
-    ids = validation.sample_ids(backend, "labels", ids, shape)
-    counted = validation.sample_mask(backend, counted, shape)
-    validation.require_in_range(backend, "labels", labels, logits.shape[-1], mask)
-    return backend, state, logits, ids, counted
+    logits = _reading.keep_order(backend, given.scores, logits)
+    return backend, state, *_reading.read_logits(backend, logits, labels, mask, given)
 
 
 def _hits(
     backend: Backend, logits: Array, labels: Array, mask: Array, ks: tuple[int, ...]
-) -> list[Array]:
-    logits = backend.stop_gradient(logits)
-    classes = logits.shape[-1]
-    labels, valid = numerics.safe_ids(labels, classes)
-    index = labels[..., None]
-    value = backend.take_along(logits, index)
-    valid = valid & (value == value)[..., 0]  # A NaN at the label is wrong for every k.
-    if mask is not None:
-        valid = valid & mask
-    ahead = backend.count_ahead(logits, index, value)
-    return [valid & (ahead < min(k, classes)) for k in ks]
+) -> Array:
+    """Whether each sample counts and is right, with a first axis for the ks."""
+    ahead, ranked = Batch(backend, logits, labels).rank()
+    within = [ahead < min(k, logits.shape[-1]) for k in ks]
+    stacked = within[0][None] if len(ks) == 1 else backend.xp.stack(within)
+    return stacked & numerics.combine_masks(ranked, mask)
+
+
+def _count(backend: Backend, hits: Array, dtype: Any = None) -> Array:
+    xp = backend.xp
+    return xp.sum(xp.reshape(hits, (hits.shape[0], math.prod(hits.shape[1:]))), axis=1, dtype=dtype)
 
 
 def count_hits(
     backend: Backend, logits: Array, labels: Array, mask: Array, ks: tuple[int, ...]
 ) -> Array:
     """The correct samples for each k, then all samples."""
-    hits = _hits(backend, logits, labels, mask, ks)
-    return numerics.count_each(backend, [*hits, numerics.mask_or_ones(backend, labels, mask)])
+    everyone = numerics.mask_or_ones(backend, labels, mask)[None]
+    return _count(backend, backend.xp.concat([_hits(backend, logits, labels, mask, ks), everyone]))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualutils._core import collectives, numerics, states, tallies, validation
+from dualutils._core import labels as class_labels
 from dualutils._core.backends import backend_of
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.protocol import Backend
@@ -16,15 +17,25 @@ from dualutils.metrics import _binary, _ranking
 
 
 class MeanState(NamedTuple):
-    """The state of `Mean`: a compensated sum, and an exact count."""
+    """The state of `Mean`: a compensated sum, and an exact count.
+
+    Attributes:
+        total: The float32 sum.
+        lost: What rounding has dropped from it.
+        tally: The count, as two digits.
+    """
 
     total: Array
-    lost: Array  # What rounding has dropped from `total`.
+    lost: Array
     tally: Array
 
 
 class AccuracyState(NamedTuple):
-    """The state of `TopKAccuracy` and `RealFakeAccuracy`: exact counts."""
+    """The state of `TopKAccuracy` and `RealFakeAccuracy`.
+
+    Attributes:
+        tally: The exact counts, as two digits each.
+    """
 
     tally: Array
 
@@ -47,7 +58,17 @@ class Mean:
     def update(
         self, state: MeanState, values: Array, *, mask: Array = None, across: Across = None
     ) -> MeanState:
-        """Add a batch of values of any shape; with `across`, every replica's batch."""
+        """Add a batch.
+
+        Args:
+            state: From `init`, `update` or `merge`. It is left as it was.
+            values: Numbers of any shape. Each element is a sample.
+            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            across: A JAX axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
+        """
         self._check("state", state)
         backend, (values, mask, state) = dispatch(values=values, mask=mask, state=state)
         validation.require_real(backend, "values", values)
@@ -56,7 +77,7 @@ class Mean:
         return _add_values(backend, state, values, mask, replicas=replicas)
 
     def merge(self, a: MeanState, b: MeanState) -> MeanState:
-        """The state that has seen the batches of both."""
+        """The state that has seen the batches of both `a` and `b`."""
         self._check("a", a)
         self._check("b", b)
         backend, (a, b) = dispatch(a=a, b=b)
@@ -73,7 +94,7 @@ class Mean:
         states.require_shape(name, state.tally, (2,), self)
 
     def compute(self, state: MeanState) -> float:
-        """The mean so far, NaN over nothing. Waits for the device."""
+        """The mean of `state`, NaN over nothing. Waits for the device."""
         self._check("state", state)
         total, lost = (float(backend_of(x).to_numpy(x)) for x in (state.total, state.lost))
         return _ratio(total + lost, tallies.read(state.tally))
@@ -130,7 +151,7 @@ class _Accuracy:
         return states.place(AccuracyState(tallies.zeros(self._size())), like)
 
     def merge(self, a: AccuracyState, b: AccuracyState) -> AccuracyState:
-        """The state that has seen the batches of both."""
+        """The state that has seen the batches of both `a` and `b`."""
         backend, (a, b) = dispatch(a=self._checked("a", a), b=self._checked("b", b))
         return _merge_counts(backend, a, b)
 
@@ -158,6 +179,9 @@ def _merge_counts(backend: Backend, a: AccuracyState, b: AccuracyState) -> Accur
 class TopKAccuracy(_Accuracy):
     """`topk_accuracy` over many batches, from exact counts.
 
+    Args:
+        k: How many guesses count, or several such numbers.
+
     >>> accuracy = TopKAccuracy(k=(1, 2))
     >>> state = accuracy.update(accuracy.init(), [[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]], [2, 0])
     >>> accuracy.compute(state)
@@ -179,15 +203,34 @@ class TopKAccuracy(_Accuracy):
         labels: Array,
         *,
         mask: Array = None,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
         across: Across = None,
     ) -> AccuracyState:
-        """Add a batch; with `across`, every replica's batch."""
-        backend, *batch = _ranking.read_batch(self._checked("state", state), logits, labels, mask)
+        """Add a batch.
+
+        Args:
+            state: From `init`, `update` or `merge`. It is left as it was.
+            logits: `(..., C)` scores.
+            labels: `(...)` integer classes.
+            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            ignore_index: A label whose samples do not count, such as -100.
+            class_axis: The logits' axis of classes.
+            across: A JAX axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
+        """
+        ignore_index, ks = class_labels.read_ignore_index(ignore_index), _ranking.read_ks(self.k)
+        backend, *batch = _ranking.read_batch(
+            self._checked("state", state), logits, labels, mask, ignore_index, class_axis
+        )
+        _ranking.warn_if_always_right(ks, batch[1].shape[-1])
         replicas = collectives.find(backend, across, *batch[1:])
-        return _add_topk(backend, *batch, ks=_ranking.read_ks(self.k), replicas=replicas)
+        return _add_topk(backend, *batch, ks=ks, ignore_index=ignore_index, replicas=replicas)
 
     def compute(self, state: AccuracyState) -> dict[str, float]:
-        """Fractions named "top1", "top5" and so on; NaN over nothing. Waits for the device."""
+        """`state` as fractions "top1", "top5" and so on; NaN over nothing. Waits for the device."""
         *hits, total = self._read(state)
         ks = _ranking.read_ks(self.k)
         return {f"top{k}": _ratio(hit, total) for k, hit in zip(ks, hits, strict=True)}
@@ -195,9 +238,15 @@ class TopKAccuracy(_Accuracy):
 
 @formula()
 def _add_topk(
-    backend: Backend, state: AccuracyState, *batch: Array, ks: tuple[int, ...], replicas: Replicas
+    backend: Backend,
+    state: AccuracyState,
+    *batch: Array,
+    ks: tuple[int, ...],
+    ignore_index: int | None,
+    replicas: Replicas,
 ) -> AccuracyState:
     logits, labels, mask = batch
+    mask = class_labels.counted(labels, mask, ignore_index)
     counts = _ranking.count_hits(backend, logits, labels, mask, ks)
     return _add_counts(backend, state, counts, replicas)
 
@@ -221,26 +270,52 @@ class RealFakeAccuracy(_Accuracy):
         labels: Array,
         *,
         mask: Array = None,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
         across: Across = None,
     ) -> AccuracyState:
-        """Add a batch; with `across`, every replica's batch."""
-        backend, *batch = _binary.read_batch(self._checked("state", state), logits, labels, mask)
-        return _add_real_fake(
-            backend, *batch, replicas=collectives.find(backend, across, *batch[1:])
+        """Add a batch.
+
+        Args:
+            state: From `init`, `update` or `merge`. It is left as it was.
+            logits: `(..., C)`, with at least two classes.
+            labels: `(...)`, 0 for real.
+            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            ignore_index: A label whose samples do not count, such as -100.
+            class_axis: The logits' axis of classes.
+            across: A JAX axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
+        """
+        ignore_index = class_labels.read_ignore_index(ignore_index)
+        backend, *batch = _binary.read_batch(
+            self._checked("state", state), logits, labels, mask, ignore_index, class_axis
         )
+        replicas = collectives.find(backend, across, *batch[1:])
+        return _add_real_fake(backend, *batch, ignore_index=ignore_index, replicas=replicas)
 
     def compute(self, state: AccuracyState) -> dict[str, float]:
-        """The fields of `RealFakeResult`, as Python numbers. Waits for the device."""
-        counts = self._read(state)
-        results = [*map(_ratio, counts[:3], counts[3:]), *counts[4:]]
-        return dict(zip(_binary.RealFakeResult._fields, results, strict=True))
+        """The fields of `RealFakeResult` for `state`, as Python numbers. Waits for the device."""
+        return real_fake_result(self._read(state))
+
+
+def real_fake_result(counts: list[int]) -> dict[str, float]:
+    results = [*map(_ratio, counts[:3], counts[3:]), *counts[4:]]
+    return dict(zip(_binary.RealFakeResult._fields, results, strict=True))
 
 
 @formula()
 def _add_real_fake(
-    backend: Backend, state: AccuracyState, *batch: Array, replicas: Replicas
+    backend: Backend,
+    state: AccuracyState,
+    *batch: Array,
+    ignore_index: int | None,
+    replicas: Replicas,
 ) -> AccuracyState:
-    return _add_counts(backend, state, _binary.count_hits(backend, *batch), replicas)
+    logits, labels, mask = batch
+    mask = class_labels.counted(labels, mask, ignore_index)
+    return _add_counts(backend, state, _binary.count_hits(backend, logits, labels, mask), replicas)
 
 
 def _add_counts(

@@ -56,6 +56,7 @@ def test_auroc_reference(run, inputs, expected):
     labels=arrays(np.int64, 12, elements=st.integers(-1, 1), fill=st.nothing()),
     mask=arrays(bool, 12, elements=st.sampled_from([True, True, False]), fill=st.nothing()),
 )
+@pytest.mark.filterwarnings("ignore:labels hold -1", "ignore:auroc needs positives")
 def test_auroc_counts_pairs(eager, scores, labels, mask):
     finite = np.nan_to_num(scores, nan=-9, neginf=-8, posinf=8)
     gaps = finite[mask & (labels != 0), None] - finite[mask & (labels == 0)]
@@ -80,4 +81,4 @@ def test_auroc_takes_columns_and_half_precision(run, dtype):
 def test_auroc_of_nothing_and_of_the_wrong_shape(eager):
     eager.check(auroc(eager.array([]), []), NAN)
     with pytest.raises(ValueError, match="labels"):
-        auroc(eager.array(np.eye(2)), [0, 1])
+        auroc(eager.array(np.eye(2)), [0, 1, 1])

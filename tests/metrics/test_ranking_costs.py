@@ -72,3 +72,8 @@ def test_inductor_keeps_the_rules(inductor):
     x = awkward_rows(torch.float32)
     found = inductor(lambda x: [topk(x, k).indices for k in (2, 9)], x)
     assert [each.tolist() for each in found] == [by_the_rules(x, k) for k in (2, 9)]
+
+
+def test_topk_accuracy_launches(gpu):
+    logits, labels = torch.randn(8, 1000).to(gpu), torch.arange(8).to(gpu)
+    assert len(costs(lambda: du.metrics.topk_accuracy(logits, labels, (1, 5))).launches) <= 18

@@ -4,9 +4,24 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 import dualutils as du
 from dualutils._cli.check.case import Case, Inputs, Step
 from dualutils._core.types import Array, Tree
+
+
+class _Errors(du.metrics.Summed):
+    """A user's metric, with each kind of total."""
+
+    def zeros(self) -> dict[str, Any]:
+        return {"large": 0, "by_group": np.zeros(5)}
+
+    def terms(self, errors: Array, groups: Array) -> dict[str, Any]:
+        return {"large": abs(errors) > 1, "by_group": (groups, abs(errors))}
+
+    def result(self, totals: Any) -> dict[str, Any]:
+        return dict(totals)
 
 
 def cases(data: Inputs) -> Iterator[Case]:
@@ -27,11 +42,29 @@ def cases(data: Inputs) -> Iterator[Case]:
     yield Step("metrics.topk_accuracy", metrics.topk_accuracy, (logits, labels, (5, 20)))
     yield Step("metrics.real_fake_accuracy", metrics.real_fake_accuracy, binary)
     yield Step("metrics.auroc", metrics.auroc, (data.tied(64), binary[1]))
+    scores, known = data.normal(64, 5), data.below(5, 64)
+    scores[np.arange(64), known] += 1.5
+    several = (scores + data.normal(64, 5) > 0.5).astype(np.int64)
+    for area in (metrics.auroc, metrics.average_precision):
+        name = f"metrics.{area.__name__}"
+        yield Step(name, partial(area, average="macro"), (np.round(scores, 1), several))
+    yield Case("metrics.fit_temperature", metrics.fit_temperature, (scores, known))
+
+    classification = metrics.Classification(5, matrix=True)
+    collection = metrics.Collection(
+        top=metrics.TopKAccuracy(2), classes=metrics.Classification(5), fit=metrics.Calibration()
+    )
     for metric, batch in [
+        (classification, (scores, known)),
+        (metrics.Calibration(), (scores, known)),
+        (metrics.AUROC(512), (scores[:, 0].copy(), several[:, 0].copy())),
+        (metrics.Regression(), (scores[:, 0] + scores[:, 1], scores[:, 0].copy())),
+        (collection, (scores, known)),
+        (_Errors(), (scores[:, 0].copy(), known)),
         (metrics.Mean(), (data.normal(64, 3),)),
         (metrics.TopKAccuracy((5, 20)), (logits, labels)),
         (metrics.RealFakeAccuracy(), binary),
     ]:
-        name = f"metrics.{type(metric).__name__}"
+        name = f"metrics.{'Summed' if isinstance(metric, _Errors) else type(metric).__name__}"
         yield Case(name, partial(streamed, metric), (mask, *batch))
         yield Step(name, partial(update, metric), (mask, *batch), init=metric.init)

@@ -1,0 +1,115 @@
+"""How well a classifier's confidence matches its accuracy."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from dualutils._core import numerics, validation
+from dualutils._core.types import Array
+from dualutils.metrics._batch import PROBABILITY_SLACK, Batch
+from dualutils.metrics._summed import BuiltIn
+from dualutils.metrics._totals import Totals
+
+# Keeps a confidence that is on an edge, such as 1/5, in the lower bin however it was rounded.
+_JUST_UNDER_ONE = 1 - 2**-21
+
+
+class CalibrationState(NamedTuple):
+    """The state of `Calibration`.
+
+    Attributes:
+        totals: The counts and sums, under a label of the metric's settings.
+    """
+
+    totals: dict[str, Totals]
+
+
+@dataclass(frozen=True)
+class Calibration(BuiltIn):
+    """Calibration error, from equal bins of the top class's confidence (Guo et al., 2017).
+
+    `update` takes `(..., C)` logits or log-probabilities, and `(...)` labels. `compute` gives:
+
+    - `ece` and `mce`: the gap between a bin's accuracy and its confidence, as a mean over the
+      samples, and at its largest;
+    - `nll`, the mean cross-entropy, and `brier`, the mean squared error of the probabilities,
+      summed over the classes;
+    - the `(bins,)` arrays `confidence`, `bin_accuracy` and `count`. An empty bin's means are NaN.
+
+    Args:
+        bins: How many bins. Bin i is `(i / bins, (i + 1) / bins]`.
+
+    >>> metric = Calibration(bins=4)
+    >>> result = metric.compute(metric.update(metric.init(), [[0.0, 0.0]] * 4, [0, 0, 0, 1]))
+    >>> result["ece"], result["count"].tolist()
+    (0.25, [0, 4, 0, 0])
+    """
+
+    bins: int = 15
+
+    _state: ClassVar[type[Any]] = CalibrationState
+
+    def __post_init__(self) -> None:
+        validation.set_fields(self, bins=validation.integer("bins", self.bins))
+        self._planned()
+
+    def zeros(self) -> dict[str, Any]:
+        """The counts and sums. One spare bin takes the bad labels and logits."""
+        counts, sums = np.zeros(self.bins + 1, int), np.zeros(self.bins + 1)
+        scalars = dict.fromkeys(["nll", "brier", "distance"], 0.0)
+        return {"count": counts, "hits": counts, "confidence": sums, **scalars}
+
+    def _check(self, logits: Array, labels: Array) -> None:
+        if logits.shape[-1] < 2:
+            raise ValueError(
+                "logits must have at least 2 classes, since one is always certain. For a binary "
+                "classifier's single logit z, pass the two columns (0, z)"
+            )
+
+    def _terms(self, batch: Batch) -> dict[str, Any]:
+        backend, xp = batch.backend, batch.backend.xp
+        (ids, known), (shifted, odds, total) = batch.ids(), batch.softmax()
+        confidence = xp.reciprocal(total)
+        scaled = confidence * (self.bins * _JUST_UNDER_ONE)
+        scaled = xp.nan_to_num(scaled, nan=float(self.bins))
+        position = numerics.where_valid(backend, known, backend.as_index(scaled), self.bins)
+        log_p = numerics.pick(backend, shifted, ids) - xp.log(total)
+        squares = xp.sum(odds * odds, axis=-1) * (confidence * confidence)
+        return {
+            "count": (position, 1),
+            "hits": (position, batch.predicted() == ids),
+            "confidence": (position, confidence),
+            "nll": -log_p,
+            "brier": (squares + 1) - 2 * xp.exp(log_p),
+            "distance": batch.distance_from_probabilities(),
+        }
+
+    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        """The scores, from the `totals` that `zeros` names."""
+        count, bad = totals["count"][:-1], totals["count"][-1]
+        confidence, accuracy = totals["confidence"][:-1] / count, totals["hits"][:-1] / count
+        samples, gaps = count.sum(), np.abs(accuracy - confidence)[count > 0]
+        scores = dict.fromkeys(["ece", "mce", "nll", "brier"], math.nan)
+        if bad:
+            validation.warn_once(
+                "Calibration NaN",
+                f"calibration is NaN, since {bad} samples had a logit of NaN or +inf, or a label "
+                "that is no class. If they are padding, pass ignore_index= or mask=",
+            )
+        elif samples:
+            scores["ece"], scores["mce"] = gaps @ count[count > 0] / samples, gaps.max()
+            scores["nll"], scores["brier"] = totals["nll"] / samples, totals["brier"] / samples
+            warn_if_probabilities(totals["distance"] / samples)
+        return scores | {"confidence": confidence, "bin_accuracy": accuracy, "count": count.copy()}
+
+
+def warn_if_probabilities(mean_distance: float) -> None:
+    if mean_distance < PROBABILITY_SLACK:
+        validation.warn_once(
+            "probabilities as logits",
+            "each row of logits adds up to 1, so they look like probabilities, and a second "
+            "softmax makes calibration meaningless. Pass the logits, or the probabilities' log",
+        )

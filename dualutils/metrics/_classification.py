@@ -1,0 +1,158 @@
+"""Scores of the predicted classes: precision, recall, F1, IoU and the confusion matrix."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dualutils._core import numerics, validation
+from dualutils._core.types import Array
+from dualutils.metrics._batch import Batch
+from dualutils.metrics._summed import BuiltIn
+from dualutils.metrics._totals import Totals
+
+_LARGEST_MATRIX = 2**15  # Its state is then 8.6 GB, and its flat index still fits 32 bits.
+
+
+class ClassificationState(NamedTuple):
+    """The state of `Classification`.
+
+    Attributes:
+        totals: The exact counts, under a label of the metric's settings.
+    """
+
+    totals: dict[str, Totals]
+
+
+@dataclass(frozen=True)
+class Classification(BuiltIn):
+    """Per-class and averaged scores of the highest logit, from exact counts.
+
+    `update` takes `(..., C)` logits or probabilities, and `(...)` labels. `compute` gives the
+    floats `accuracy`, `balanced_accuracy`, `macro_precision`, `macro_recall`, `macro_f1`,
+    `weighted_f1`, `mean_iou`, `mcc` and `kappa`, and the `(C,)` arrays `precision`, `recall`,
+    `f1`, `iou` and `support`.
+
+    As in scikit-learn, a class's 0 / 0 is 0, a macro mean is over the classes that were labelled
+    or predicted, and `balanced_accuracy` is over those that were labelled.
+
+    Args:
+        num_classes: C, at least 2.
+        matrix: Also give `confusion`, `(C, C)` counts with a row for each true class. The state
+            and each update's cost then grow with C squared.
+
+    >>> metric = Classification(3)
+    >>> result = metric.compute(metric.update(metric.init(), [[2, 1, 0]] * 4, [0, 0, 0, 1]))
+    >>> result["accuracy"], result["macro_recall"], result["support"].tolist()
+    (0.75, 0.5, [3, 1, 0])
+    """
+
+    num_classes: int
+    _: KW_ONLY
+    matrix: bool = False
+
+    _state: ClassVar[type[Any]] = ClassificationState
+
+    def __post_init__(self) -> None:
+        classes = validation.integer("num_classes", self.num_classes, minimum=2)
+        matrix = validation.flag("matrix", self.matrix)
+        if matrix and classes > _LARGEST_MATRIX:
+            raise ValueError(
+                f"a matrix of {classes} classes needs {8 * classes**2 / 1e9:.0f} GB; "
+                "every other score comes without matrix=True"
+            )
+        validation.set_fields(self, num_classes=classes, matrix=matrix)
+        self._planned()
+
+    def zeros(self) -> dict[str, Any]:
+        """The counts. One spare class takes the bad labels, and the rows that are all NaN."""
+        size = self.num_classes + 1
+        if self.matrix:
+            return {"pairs": np.zeros(size * size, np.int8)}
+        return {name: np.zeros(size, np.int8) for name in ("labelled", "predicted", "hits")}
+
+    def _check(self, logits: Array, labels: Array) -> None:
+        if logits.shape[-1] != self.num_classes:
+            raise ValueError(
+                f"logits must have num_classes={self.num_classes} entries on their class axis, "
+                f"got {logits.shape[-1]}"
+            )
+
+    def _terms(self, batch: Batch) -> dict[str, Any]:
+        spare, (ids, known) = self.num_classes, batch.ids()
+        label = numerics.where_valid(batch.backend, known, ids, spare)
+        predicted = numerics.where_valid(batch.backend, known, batch.predicted(), spare)
+        if self.matrix:
+            return {"pairs": (label * (spare + 1) + predicted, 1)}
+        hit = predicted == label
+        return {"labelled": (label, 1), "predicted": (predicted, 1), "hits": (label, hit)}
+
+    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        """The scores, from the `totals` that `zeros` names."""
+        if self.matrix:
+            pairs = totals["pairs"].reshape(self.num_classes + 1, -1)
+            labelled, predicted, hits = pairs.sum(axis=1), pairs.sum(axis=0), pairs.diagonal()
+        else:
+            labelled, predicted, hits = totals["labelled"], totals["predicted"], totals["hits"]
+        bad_labels, unpredicted = labelled[-1], predicted[-1] - labelled[-1]
+        if bad_labels:
+            validation.warn_once(
+                "Classification labels",
+                f"{bad_labels} labels were outside [0, {self.num_classes}). They count as wrong in "
+                "accuracy, and in no other score. If they are padding, pass ignore_index=",
+            )
+        if unpredicted:
+            validation.warn_once(
+                "Classification NaN",
+                f"{unpredicted} samples had only NaN logits, and count as wrong",
+            )
+        scores = _scores(labelled[:-1], predicted[:-1], hits[:-1])
+        accuracy = {"accuracy": hits[:-1].sum() / labelled.sum()}
+        return accuracy | scores | ({"confusion": pairs[:-1, :-1].copy()} if self.matrix else {})
+
+
+def _scores(support: NDArray[Any], predicted: NDArray[Any], hits: NDArray[Any]) -> dict[str, Any]:
+    precision, recall = hits / np.maximum(predicted, 1), hits / np.maximum(support, 1)
+    f1 = 2 * hits / np.maximum(support + predicted, 1)
+    iou = hits / np.maximum(support + predicted - hits, 1)
+    present = support + predicted > 0
+
+    def mean(values: NDArray[Any], weights: NDArray[Any]) -> Any:
+        return (values * weights).sum() / weights.sum()
+
+    return {
+        "balanced_accuracy": mean(recall, support > 0),
+        "macro_precision": mean(precision, present),
+        "macro_recall": mean(recall, present),
+        "macro_f1": mean(f1, present),
+        "weighted_f1": mean(f1, support),
+        "mean_iou": mean(iou, present),
+        **_agreement(support.tolist(), predicted.tolist(), int(hits.sum())),
+        "precision": precision,
+        "recall": recall,
+        "f1": f1,
+        "iou": iou,
+        "support": support.copy(),
+    }
+
+
+def _agreement(support: list[int], predicted: list[int], hits: int) -> dict[str, float]:
+    """Matthews' correlation and Cohen's kappa. In Python's integers, nothing overflows."""
+    total = sum(support)
+    if total == 0:
+        return {"mcc": math.nan, "kappa": math.nan}
+    by_chance = _dot(support, predicted)
+    excess, pairs = hits * total - by_chance, total * total
+    predicted = [*predicted, total - sum(predicted)]  # Rows of NaN, as one more class.
+    spread = (pairs - _dot(support, support)) * (pairs - _dot(predicted, predicted))
+    return {
+        "mcc": excess / math.sqrt(spread) if spread else 0.0,
+        "kappa": excess / (pairs - by_chance) if pairs > by_chance else math.nan,
+    }
+
+
+def _dot(a: list[int], b: list[int]) -> int:
+    return sum(x * y for x, y in zip(a, b, strict=True))

@@ -1,0 +1,205 @@
+"""Several metrics with one state, one update and one result."""
+
+import functools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualutils._core import states
+from dualutils._core.types import Across, Array
+from dualutils.metrics import _binary, _layout, _ranking, _streaming, _summed, _totals, _update
+from dualutils.metrics._batch import Batch
+from dualutils.metrics._regression import Regression
+from dualutils.metrics._summed import BuiltIn, Metric, Summed
+from dualutils.metrics._totals import Totals
+
+
+class CollectionState(NamedTuple):
+    """The state of `Collection`.
+
+    Attributes:
+        totals: The packed counts and sums, under a label of the metrics that share them.
+        others: The states of the metrics that are not made of sums, by name.
+    """
+
+    totals: dict[str, Totals]
+    others: dict[str, Any]
+
+
+class Collection:
+    """Metrics that take the same batch, as one metric.
+
+    The classification metrics and `Summed` ones share their work on the logits and their totals,
+    so with `across` they make two collectives in all. Any other `Metric` makes its own update.
+
+    Args:
+        **metrics: The metrics, by name.
+
+    >>> from dualutils.metrics import Classification, TopKAccuracy
+    >>> metrics = Collection(top=TopKAccuracy(k=2), classes=Classification(3))
+    >>> result = metrics.compute(metrics.update(metrics.init(), [[3, 2, 1], [1, 2, 3]], [0, 1]))
+    >>> result["top2"], result["accuracy"]
+    (1.0, 0.5)
+    """
+
+    def __init__(self, **metrics: Metric) -> None:
+        if not metrics:
+            raise ValueError("Collection needs at least one metric, as name=metric")
+        self._metrics = metrics
+        self._summed: dict[str, Summed] = {}
+        self._others: dict[str, Metric] = {}
+        for name, metric in sorted(metrics.items()):
+            if isinstance(metric, type) or not isinstance(metric, Metric):
+                raise TypeError(
+                    f"{name} must be a metric, with init, update, merge and compute; got {metric!r}"
+                )
+            if (summed := _as_summed(metric)) is not None:
+                self._summed[name] = summed
+            else:
+                self._others[name] = metric
+        self._members = [metric._planned()[1] for metric in self._summed.values()]
+        labels = [f"{name}={metric._planned()[0].label}" for name, metric in self._summed.items()]
+        self._layout = _layout.make(
+            f"Collection({', '.join([*labels, *self._others])})",
+            [slot for member in self._members for slot in member.slots],
+        )
+        takes_logits = any(member.reads == "logits" for member in self._members)
+        for name, metric in self._others.items():
+            if takes_logits and isinstance(metric, (_streaming.Mean, Regression)):
+                raise ValueError(
+                    f"every metric of a Collection gets the same batch, and {name} does not take "
+                    "logits and labels; keep it apart. Calibration's nll is the mean cross-entropy"
+                )
+
+    def __repr__(self) -> str:
+        return f"Collection({', '.join(f'{k}={m!r}' for k, m in self._metrics.items())})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Collection) and self._metrics == other._metrics
+
+    def __hash__(self) -> int:
+        return hash(self._layout.label)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self._metrics), ()
+
+    def init(self, like: Array = None) -> CollectionState:
+        """An empty state: NumPy until the first update moves it, or on `like`'s device."""
+        totals = states.place(_totals.zeros(self._layout.slots), like)
+        others = {name: metric.init(like) for name, metric in self._others.items()}
+        return CollectionState({self._layout.label: totals}, others)
+
+    def update(
+        self,
+        state: CollectionState,
+        *batch: Array,
+        mask: Array = None,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
+        across: Across = None,
+    ) -> CollectionState:
+        """Add a batch to every metric.
+
+        Args:
+            state: From `init`, `update` or `merge`. It is left as it was.
+            *batch: The arrays that the metrics take. For a classifier, `(..., C)` logits and then
+                `(...)` integer labels.
+            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            ignore_index: A label whose samples do not count, such as -100.
+            class_axis: The logits' axis of classes.
+            across: A JAX axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
+        """
+        totals = _layout.unpack("state", state, CollectionState, self._layout)
+        if len(self._members) > 0:
+            totals = _update.update(
+                self._members, totals, batch, mask, ignore_index, class_axis, across
+            )
+        # Only the options in use are passed on, since a metric need not know the others.
+        options = {"mask": mask, "ignore_index": ignore_index, "across": across}
+        options = {name: value for name, value in options.items() if value is not None}
+        if class_axis != -1:
+            options["class_axis"] = class_axis
+        others = {k: m.update(state.others[k], *batch, **options) for k, m in self._others.items()}
+        return CollectionState({self._layout.label: totals}, others)
+
+    def merge(self, a: CollectionState, b: CollectionState) -> CollectionState:
+        """The state that has seen the batches of both `a` and `b`."""
+        totals = _summed.merge_totals(a, b, CollectionState, self._layout)
+        others = {k: m.merge(a.others[k], b.others[k]) for k, m in self._others.items()}
+        return CollectionState(totals, others)
+
+    def compute(self, state: CollectionState) -> dict[str, Any]:
+        """Every metric's result for `state`, in one dict. Waits for the device.
+
+        Returns:
+            The metrics' own keys, except that a key which several give becomes "name/key" for
+            each. A result that is a single number goes under its metric's name.
+        """
+        packed = _layout.unpack("state", state, CollectionState, self._layout)
+        totals = _totals.read(packed, [member.slots for member in self._members])
+        results = {k: m._finish(t) for (k, m), t in zip(self._summed.items(), totals, strict=True)}
+        for name, metric in self._others.items():
+            result = metric.compute(state.others[name])
+            results[name] = dict(result) if isinstance(result, Mapping) else {name: result}
+        uses = Counter(key for result in results.values() for key in result)
+        return {
+            key if uses[key] == 1 else f"{name}/{key}": value
+            for name in self._metrics
+            for key, value in results[name].items()
+        }
+
+
+def _as_summed(metric: Any) -> Summed | None:
+    """The metric in a form that can share totals, unless a subclass has its own methods."""
+    for name in ("init", "update", "merge", "compute"):
+        if not getattr(getattr(metric, name), "__module__", "").startswith("dualutils."):
+            return None
+    if isinstance(metric, _streaming.TopKAccuracy):
+        return TopKAccuracy(_ranking.read_ks(metric.k))
+    if isinstance(metric, _streaming.RealFakeAccuracy):
+        return RealFakeAccuracy()
+    return metric if isinstance(metric, Summed) else None
+
+
+# The public metrics of these two names keep states of their own, which stored files hold.
+
+
+@dataclass(frozen=True)
+class TopKAccuracy(BuiltIn):
+    k: tuple[int, ...]
+
+    def zeros(self) -> dict[str, Any]:
+        return {"ranks": np.zeros(max(self.k) + 1, int)}
+
+    def _check(self, logits: Array, labels: Array) -> None:
+        _ranking.warn_if_always_right(self.k, logits.shape[-1])
+
+    def _terms(self, batch: Batch) -> dict[str, Any]:
+        (ahead, ranked), last = batch.rank(), max(self.k)
+        return {"ranks": (batch.backend.xp.where(ranked, ahead.clip(0, last), last), 1)}
+
+    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"top{k}": totals["ranks"][:k].sum() / totals["ranks"].sum() for k in self.k}
+
+
+@dataclass(frozen=True)
+class RealFakeAccuracy(BuiltIn):
+    def zeros(self) -> dict[str, Any]:
+        return {"counts": np.zeros(6, int)}
+
+    def _check(self, logits: Array, labels: Array) -> None:
+        if logits.shape[-1] < 2:
+            raise ValueError(f"logits must have at least 2 classes, got {tuple(logits.shape)}")
+
+    def _terms(self, batch: Batch) -> dict[str, Any]:
+        flags = _binary.flag_samples(batch.backend, batch.softmax().odds, batch.labels)
+        return {"counts": batch.backend.xp.stack(flags, axis=-1)}
+
+    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        return _streaming.real_fake_result(totals["counts"].tolist())

@@ -1,0 +1,138 @@
+"""Named totals, packed into one vector of exact counts and one of compensated sums.
+
+However many metrics share them, a step then makes one addition and one collective of each kind.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualutils._core import collectives, tallies, validation
+from dualutils._core.backends import backend_of
+from dualutils._core.dispatch import formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array, Replicas
+
+# Indexed additions run one after another, so float32 stays accurate only over short stretches.
+_STRETCH = 1024
+
+
+class Slot(NamedTuple):
+    """The place of one named total."""
+
+    name: str
+    exact: bool
+    shape: tuple[int, ...]
+
+
+class Term(NamedTuple):
+    """What each sample adds to a slot."""
+
+    position: Array  # The entry of the slot that it goes to; None for the whole slot.
+    value: Array  # None for 1.
+
+
+class Totals(NamedTuple):
+    """Every slot's entries, end to end. A field is None if no slot is of its kind."""
+
+    tally: Array
+    total: Array
+    lost: Array  # What rounding has dropped from `total`.
+
+
+def sizes(slots: Sequence[Slot]) -> tuple[int, int]:
+    """How many counts there are, and how many sums."""
+    counts = sum([math.prod(slot.shape) for slot in slots if slot.exact])
+    return counts, sum([math.prod(slot.shape) for slot in slots if not slot.exact])
+
+
+def zeros(slots: Sequence[Slot]) -> Totals:
+    counts, sums = sizes(slots)
+    total, lost = [np.zeros(sums, np.float32) if sums else None for _ in range(2)]
+    return Totals(tallies.zeros(counts) if counts else None, total, lost)
+
+
+def add(
+    backend: Backend,
+    totals: Totals,
+    terms: Sequence[tuple[Slot, Term]],
+    mask: Array,
+    replicas: Replicas,
+) -> Totals:
+    """Add a batch, given as a term for each slot in order. Positions must be in range."""
+    counts = [_sum_term(backend, slot, term, mask) for slot, term in terms if slot.exact]
+    sums = [_sum_term(backend, slot, term, mask) for slot, term in terms if not slot.exact]
+    joined = [x[0] if len(x) == 1 else backend.xp.concat(x) for x in (counts, sums) if len(x) > 0]
+    joined = collectives.total(backend, joined, replicas)
+    tally, total, lost = totals
+    if tally is not None:
+        tally = tallies.add(backend, tally, joined[0])
+    if total is not None:
+        total, lost = _kahan_add(backend, total, joined[-1] + lost)
+    return Totals(tally, total, lost)
+
+
+def _sum_term(backend: Backend, slot: Slot, term: Term, mask: Array) -> Array:
+    """A slot's flat sum over the unmasked samples."""
+    xp, (position, value) = backend.xp, term
+    whole = position is None
+    samples = tuple(value.shape[: value.ndim - len(slot.shape)] if whole else position.shape)
+    if mask is not None and tuple(mask.shape) != samples:
+        mask = validation.sample_mask(backend, mask, samples)
+    if value is None:
+        value, mask = xp.ones_like(position) if mask is None else mask, None
+    value = backend.as_index(value) if slot.exact else backend.widen(value)
+    if mask is not None:
+        mask = mask[(...,) + (None,) * len(slot.shape)] if whole else mask
+        value = value * mask if slot.exact else xp.where(mask, value, 0.0)
+
+    size, count = math.prod(slot.shape), math.prod(samples)
+    if whole:
+        if size > 1:
+            # Copied so that each entry's terms lie side by side, which NumPy sums pairwise.
+            value = xp.reshape(xp.reshape(value, (count, size)).T, (size * count,))
+        return xp.sum(xp.reshape(value, (size, count)), axis=1)
+    if len(samples) != 1:
+        position, value = xp.reshape(position, (count,)), xp.reshape(value, (count,))
+    stretch, device = max(_STRETCH, size), backend.device(value)
+    if slot.exact or count <= stretch:
+        return backend.add_rows(xp.zeros(size, dtype=value.dtype, device=device), position, value)
+    rows = (count + stretch - 1) // stretch
+    position = position * rows + xp.arange(count, device=device) // stretch
+    partial = backend.add_rows(
+        xp.zeros(size * rows, dtype=value.dtype, device=device), position, value
+    )
+    return xp.sum(xp.reshape(partial, (size, rows)), axis=1)
+
+
+def _kahan_add(backend: Backend, total: Array, step: Array) -> tuple[Array, Array]:
+    """The new total and what it lost, in the old total's dtype, so that any two states can sync."""
+    xp = backend.xp
+    rounded = xp.astype(total + step, total.dtype, copy=False)
+    lost = xp.astype(step - (rounded - total), total.dtype, copy=False)
+    return rounded, xp.nan_to_num(lost, posinf=0.0, neginf=0.0)
+
+
+@formula()
+def merge(backend: Backend, a: Totals, b: Totals) -> Totals:
+    tally = None if a.tally is None else tallies.merge(backend, a.tally, b.tally)
+    if a.total is None:
+        return Totals(tally, None, None)
+    return Totals(tally, *_kahan_add(backend, a.total, b.total + (a.lost + b.lost)))
+
+
+def read(totals: Totals, layouts: Sequence[Sequence[Slot]]) -> list[dict[str, Any]]:
+    """Each layout's totals by name, as NumPy int64 and float64. Waits for the device."""
+    rest: dict[bool, Any] = {}
+    if totals.tally is not None:
+        rest[True] = tallies.read_array(totals.tally)
+    if totals.total is not None:
+        rest[False] = sum(backend_of(x).to_numpy(x).astype(np.float64) for x in totals[1:])
+    found: list[dict[str, Any]] = [{} for _ in layouts]
+    for named, slots in zip(found, layouts, strict=True):
+        for name, exact, shape in slots:
+            entries, rest[exact] = np.split(rest[exact], [math.prod(shape)])
+            named[name] = entries.reshape(shape)[()]
+    return found

@@ -1,0 +1,192 @@
+"""One update of any number of `Summed` metrics that share their totals."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from dualutils._core import collectives, numerics, validation
+from dualutils._core import labels as class_labels
+from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Across, Array, Replicas
+from dualutils.metrics import _reading, _totals
+from dualutils.metrics._batch import Batch
+from dualutils.metrics._layout import SAMPLES
+from dualutils.metrics._totals import Slot, Term, Totals
+
+Reads = Literal["logits", "scores", "anything"]
+
+
+class Member(NamedTuple):
+    """A `Summed`. If it is `built_in`, its terms come from a `Batch` inside the formula."""
+
+    metric: Any
+    slots: tuple[Slot, ...]
+    reads: Reads
+    built_in: bool
+
+
+def update(
+    members: Sequence[Member],
+    totals: Totals,
+    arrays: Sequence[Any],
+    mask: Array,
+    ignore_index: int | None,
+    class_axis: int,
+    across: Across,
+) -> Totals:
+    if len(arrays) == 0:
+        raise TypeError("update needs a batch after the state")
+    ignore_index = class_labels.read_ignore_index(ignore_index)
+    given = _reading.Given(arrays[0], arrays[-1], mask, ignore_index, class_axis)
+    needs = [member.reads for member in members]
+    reads = "logits" if "logits" in needs else "scores" if "scores" in needs else None
+    if reads is not None and len(arrays) != 2:
+        raise TypeError(f"update needs {reads} and labels, got {len(arrays)} arrays")
+    names = [f"batch[{i}]" for i in range(len(arrays))] if reads is None else [reads, "labels"]
+    named = {names[i]: arrays[i] for i in range(len(arrays))}
+    backend, (*batch, mask, totals) = dispatch(**named, mask=mask, state=totals)
+    replicas = collectives.find(backend, across, *batch)
+
+    keys = None
+    if reads == "logits":
+        keys = _reading.keep_order(backend, given.scores, batch[0])
+        keys = None if keys is batch[0] else class_labels.classes_last(backend, keys, class_axis)
+    if reads is not None:
+        read = _reading.read_logits if reads == "logits" else _reading.read_scores
+        batch[0], batch[1], mask = read(backend, batch[0], batch[1], mask, given)
+    else:
+        batch, mask = _read_anything(backend, batch, mask, given)
+    for member in members:
+        if member.reads != "anything":
+            member.metric._check(batch[0], batch[1])
+
+    terms: list[list[Term] | None] = [None] * len(members)
+    if not all([member.built_in for member in members]):  # noqa: C419
+        batch, mask = _hide_skipped_labels(backend, batch, mask, ignore_index)
+        ignore_index = None
+        terms = [None if m.built_in else _own_terms(backend, m, batch, mask) for m in members]
+    # A user's metric stays out of the settings: it need not be hashable, nor constant.
+    plan = tuple([(m.metric if m.built_in else None, m.slots) for m in members])
+    shared = None if reads is None else (batch[0], batch[1], keys)
+    return _add(
+        backend,
+        totals,
+        shared,
+        terms,
+        mask,
+        plan=plan,
+        ignore_index=ignore_index,
+        replicas=replicas,
+    )
+
+
+@formula()
+def _add(
+    backend: Backend,
+    totals: Totals,
+    shared: tuple[Array, Array, Array] | None,
+    terms: list[Any],
+    mask: Array,
+    *,
+    plan: tuple[tuple[Any, tuple[Slot, ...]], ...],
+    ignore_index: int | None,
+    replicas: Replicas,
+) -> Totals:
+    batch = None if shared is None else Batch(backend, *shared)
+    if batch is not None:
+        mask = class_labels.counted(batch.labels, mask, ignore_index)
+    pairs = []
+    for i, (metric, slots) in enumerate(plan):
+        if metric is None:
+            pairs += [(slots[j], terms[i][j]) for j in range(len(slots))]
+        else:
+            named = metric._terms(batch)
+            pairs += [(slot, _as_term(named[slot.name])) for slot in slots]
+    return _totals.add(backend, totals, pairs, mask, replicas)
+
+
+def _as_term(term: Any) -> Term:
+    if not isinstance(term, tuple):
+        return Term(None, term)
+    return Term(term[0], None if isinstance(term[1], int) and term[1] == 1 else term[1])
+
+
+def _read_anything(
+    backend: Backend, batch: list[Array], mask: Array, given: _reading.Given
+) -> tuple[list[Array], Array]:
+    """For a user's metric alone: `class_axis` is the first array's, and the labels come last."""
+    for i, x in enumerate(batch):
+        validation.require_real(backend, f"batch[{i}]", x)
+    batch[0] = class_labels.classes_last(backend, batch[0], given.class_axis, "batch[0]")
+    if mask is not None:
+        validation.require_kind(backend, "mask", mask, "bool")
+    if given.ignore_index is not None:
+        mask = validation.sample_mask(backend, mask, tuple(batch[-1].shape))
+    return batch, mask
+
+
+def _hide_skipped_labels(
+    backend: Backend, batch: list[Array], mask: Array, ignore_index: int | None
+) -> tuple[list[Array], Array]:
+    """Mask the ignored labels, and make all masked ones 0, so that `terms` may index with them."""
+    labels = batch[-1]
+    if ignore_index is not None:
+        mask = class_labels.counted(_reading.comparable(backend, labels), mask, ignore_index)
+    if mask is None or backend.kind(labels) != "int" or labels.shape[: mask.ndim] != mask.shape:
+        return batch, mask
+    return [*batch[:-1], labels * validation.sample_mask(backend, mask, tuple(labels.shape))], mask
+
+
+def _own_terms(backend: Backend, member: Member, batch: list[Array], mask: Array) -> list[Term]:
+    """Call a user's `terms`, and check them against the slots. The last slot counts samples."""
+    owner, slots = f"{type(member.metric).__name__}.terms", member.slots[:-1]
+    named = member.metric.terms(*[backend.stop_gradient(x) for x in batch])
+    names = [slot.name for slot in slots]
+    if not isinstance(named, Mapping) or sorted(named) != sorted(names):
+        found = list(named) if isinstance(named, Mapping) else type(named).__name__
+        raise ValueError(f"{owner} must return a dict with the keys of zeros, {names}, got {found}")
+    terms, shapes = [], []
+    for slot in slots:
+        term, shape = _read_term(backend, f"{owner}[{slot.name!r}]", slot, named[slot.name], mask)
+        terms.append(term)
+        shapes.append(shape)
+    summed_up = shapes[0] == () and all([x.ndim > 0 for x in batch])  # noqa: C419
+    if summed_up or any([shape != shapes[0] for shape in shapes]):  # noqa: C419
+        raise ValueError(
+            f"{owner} must give each sample's own terms, not their sum, and the same samples for "
+            f"every total; got samples of shapes {shapes} for {names}. {SAMPLES!r} counts them"
+        )
+    xp = backend.xp
+    return [*terms, Term(None, xp.ones(shapes[0], dtype=xp.bool, device=backend.device(batch[0])))]
+
+
+def _read_term(
+    backend: Backend, name: str, slot: Slot, term: Any, mask: Array
+) -> tuple[Term, tuple[int, ...]]:
+    """The term with its positions made safe, and the shape of its samples."""
+    position, value = term if isinstance(term, tuple) else (None, term)
+    _, (position, value) = dispatch(**{f"the index of {name}": position, name: value})
+    validation.require_real(backend, name, value)
+    if slot.exact and backend.kind(value) == "float" and 0 not in value.shape:
+        raise TypeError(f"{name} is {value.dtype}, but zeros made it a count; start it at 0.0")
+    value = backend.stop_gradient(value)
+    if position is None:
+        leading = value.ndim - len(slot.shape)
+        if leading < 0 or tuple(value.shape[leading:]) != slot.shape:
+            raise ValueError(
+                f"{name} must have the samples' axes and then its total's, {slot.shape}, "
+                f"got {tuple(value.shape)}"
+            )
+        return Term(None, value), tuple(value.shape[:leading])
+
+    validation.require_kind(backend, f"the index of {name}", position, "int")
+    shape = tuple(position.shape)
+    if len(slot.shape) != 1 or tuple(value.shape) not in (shape, ()):
+        raise ValueError(
+            f"{name} is (index, value), so its total must be a vector and the two must have one "
+            f"shape; got a total of {slot.shape}, {shape} and {tuple(value.shape)}"
+        )
+    mask = validation.sample_mask(backend, mask, shape)
+    validation.require_in_range(backend, f"the index of {name}", position, slot.shape[0], mask)
+    position, valid = numerics.safe_ids(backend.as_index(position), slot.shape[0])
+    return Term(position, backend.xp.where(valid, value, backend.xp.zeros_like(value))), shape

@@ -1,0 +1,92 @@
+"""Regression, against scikit-learn and SciPy."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy.stats import pearsonr
+from sklearn import metrics as sk
+
+from dualutils.metrics import Regression
+from metrics.cases import assert_scores, evaluate
+
+NAN = math.nan
+METRIC = Regression()
+
+
+def by_the_peers(predictions, targets):
+    pair = np.float64(targets).ravel(), np.float64(predictions).ravel()
+    return {
+        "mae": sk.mean_absolute_error(*pair),
+        "mse": sk.mean_squared_error(*pair),
+        "rmse": sk.root_mean_squared_error(*pair),
+        "r2": sk.r2_score(*pair),
+        "pearson": pearsonr(*pair).statistic,
+    }
+
+
+def make(shape, mean, dtype=np.float32):
+    rng = np.random.default_rng(0)
+    targets = rng.normal(mean, 1, shape)
+    return dtype(targets + rng.normal(0.2, 0.5, shape)), dtype(targets)
+
+
+@pytest.mark.parametrize("mean", [0, 1000, -100_000])
+def test_masked_batches_add_up_at_any_mean(run, mean):
+    predictions, targets = make((6, 20, 3), mean)
+    mask = np.random.default_rng(1).random((6, 20)) < 0.7
+    mask[0] = False
+    targets[~mask] = NAN
+    update = run.compile(lambda state, p, t, m: METRIC.update(state, p, t, mask=m))
+    halves = [METRIC.init(like=run.array(0.0)) for _ in range(2)]
+    for i, batch in enumerate(zip(predictions, targets, mask, strict=True)):
+        halves[i % 2] = update(halves[i % 2], *map(run.array, batch))
+    found = METRIC.compute(METRIC.merge(METRIC.init(), METRIC.merge(*halves)))
+    assert_scores(found, by_the_peers(predictions[mask], targets[mask]), rtol=2e-6, atol=0)
+    assert {type(x) for x in found.values()} == {float}
+
+
+def test_a_large_batch_and_many_small_ones(eager):
+    predictions, targets = make(1_000_000, 1000)
+    found = evaluate(METRIC, eager.array(predictions), targets)
+    assert_scores(found, by_the_peers(predictions, targets))
+    state = METRIC.init()
+    for i in range(200):
+        state = METRIC.update(state, eager.array(predictions[i]), targets[i])
+    assert_scores(METRIC.compute(state), by_the_peers(predictions[:200], targets[:200]))
+
+
+def test_float64_keeps_what_float32_could_not_hold():
+    predictions, targets = make(100, 1e8, np.float64)
+    state = METRIC.update(METRIC.init(), predictions[:50], targets[:50])
+    state = METRIC.update(state, predictions[50:], targets[50:])
+    assert state.origin.dtype == np.float32
+    assert_scores(METRIC.compute(state), by_the_peers(predictions, targets))
+
+
+def test_columns_are_matched_and_never_broadcast(eager, dtype):
+    predictions, targets = np.array([1.0, 2, 4]), np.array([1, 3, 4])
+    for p, t in [(predictions[:, None], targets), (predictions, targets[:, None])]:
+        found = evaluate(METRIC, eager.array(p, dtype), t)
+        assert_scores(found, by_the_peers(predictions, targets))
+    with pytest.raises(ValueError, match="targets must have one value per sample"):
+        evaluate(METRIC, eager.array(np.ones((3, 3))), targets)
+
+
+@pytest.mark.parametrize(
+    ("predictions", "targets", "message", "expected"),
+    [
+        ([1.0], [3.0], "targets are all equal", {"mae": 2, "r2": NAN, "pearson": NAN}),
+        ([0.1] * 41, [0.1] * 41, "targets are all equal", {"mse": 0, "r2": 1, "pearson": NAN}),
+        ([1.0, 2, 3], [0.7] * 3, "targets are all equal", {"r2": 0, "pearson": NAN}),
+        ([2.0] * 3, [1.0, 2, 3], "predictions are all equal", {"r2": 0, "pearson": NAN}),
+        ([1.0, 2], [1.0, NAN], "NaN, infinite", {"mae": NAN, "r2": NAN}),
+    ],
+)
+def test_scores_without_meaning_warn(eager, predictions, targets, message, expected):
+    with pytest.warns(UserWarning, match=message):
+        assert_scores(evaluate(METRIC, eager.array(predictions), eager.array(targets)), expected)
+
+
+def test_nothing(eager):
+    assert all(map(math.isnan, evaluate(METRIC, eager.array([]), []).values()))
