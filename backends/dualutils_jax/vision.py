@@ -106,7 +106,8 @@ def _vandermonde(points: int, terms: int) -> NDArray[Any]:
 
 def _weighted_sum(arrays: Sequence[Array], weights: NDArray[Any]) -> Array:
     pairs = zip(arrays, weights.astype(np.float32), strict=True)
-    return functools.reduce(lax.add, [x * w for x, w in pairs if np.abs(w).max() > 1e-9])
+    terms: list[Array] = [x * w for x, w in pairs if np.abs(w).max() > 1e-9]
+    return functools.reduce(lax.add, terms)
 
 
 def _pool(

@@ -29,7 +29,7 @@ def default_device() -> torch.device:
 
 
 def has_started() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
+    return bool(torch.cuda.is_initialized())
 
 
 def upload(values: NDArray[Any]) -> Tensor:

@@ -211,7 +211,7 @@ def test_a_batch_that_expands_past_the_limit_is_refused(monkeypatch):
         ({"a.npy": npy(np.asfortranarray(IMAGES))}, "Fortran order"),
         ({"a.npy": npy(IMAGES)[:-1]}, "cut short"),
         ({"a.npy": b"<html>"}, "cannot read samples from a in bad"),
-        ({"a.npy": npy(IMAGES), "b.npy": npy(IMAGES)}, r"any of \['a', 'b'\] in bad"),
+        ({"a.npy": npy(IMAGES), "b.npy": npy(IMAGES)}, r"bad has 2 arrays .* \['a', 'b'\]"),
         ({"a.npy": npy([1]), "b.npy": npy([1])}, "bad holds no samples"),
         ({"notes.txt": b""}, "bad holds no images"),
         ({}, "bad holds no images"),

@@ -84,7 +84,7 @@ class Scorer:
     def require_comparable(self, side: Reference) -> None:
         if isinstance(side.samples, Rows):
             self._stored_layout(side.samples)
-        theirs = side.statistics and side.statistics.protocol
+        theirs = side.statistics.protocol if side.statistics else None
         _statistics.require_same_protocol(side.name, theirs, "the extractor", self.protocol)
 
     def summariser(self, total: int | None = None) -> Summariser:

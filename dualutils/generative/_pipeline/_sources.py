@@ -33,7 +33,7 @@ class HeldArray:
             raise ValueError(f"{label} must hold at least 2 samples, got shape {self.shape}")
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return len(self._samples)
 
     def name(self, index: int) -> str:
         return f"{index} of {self.label}"
@@ -108,7 +108,7 @@ def _find_samples(path: Path) -> Samples | None:
         return ArrayFile(path)
     if arrays := _array_members(path):
         member = _sample_member(path, arrays)
-        return member and ArrayFile(path, member)
+        return None if member is None else ArrayFile(path, member)
     members = _members(path)
     return None if members is None else ZipImages(path, members)
 
@@ -142,8 +142,11 @@ def _sample_member(path: Path, members: list[zipfile.ZipInfo]) -> zipfile.ZipInf
         return members[0]
     found = _image_members(path, members)
     if len(found) > 1:
-        keys = [member.filename.removesuffix(".npy") for member in found]
-        raise ValueError(f"any of {keys} in {path} could be the samples; save one on its own")
+        keys = [member.filename.removesuffix(".npy") for member in found[:2]]
+        raise ValueError(
+            f"{path} has {len(found)} arrays that could be the samples, such as {keys}; "
+            "save the samples as one array, on its own"
+        )
     return found[0] if found else None
 
 
