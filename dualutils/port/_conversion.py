@@ -1,0 +1,189 @@
+"""Filling one framework's container from the other's, a weight at a time."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualutils._core import trees
+from dualutils._core.trees import Path
+from dualutils.port import _containers, _weights
+from dualutils.port._containers import Names
+from dualutils.port._recipes import WeightMap
+from dualutils.port._views import Values
+
+
+class Direction(NamedTuple):
+    weights: WeightMap
+    source: Names
+    target: Names
+    sources_of: Callable[[str], list[str]]
+    build: Callable[..., Values]
+
+    @classmethod
+    def to_flax(cls, weights: WeightMap) -> "Direction":
+        names = Names.of_torch(weights), Names.of_flax(weights)
+        return cls(weights, *names, weights.sources_of_flax, weights.flax_weight)
+
+    @classmethod
+    def to_torch(cls, weights: WeightMap) -> "Direction":
+        names = Names.of_flax(weights), Names.of_torch(weights)
+        return cls(weights, *names, weights.sources_of_torch, weights.torch_weight)
+
+    def is_statistic(self, name: str) -> bool:
+        """Whether a target's weight is one that a tree of parameters lacks."""
+        torch = [name] if self.target.framework == "torch" else self.sources_of(name)
+        return set(torch) <= set(self.weights.buffers)
+
+
+def convert(direction: Direction, source: Any, target: Any, gradients: bool) -> Any:
+    """Everything is checked before the first weight is written."""
+    source = source.state_dict() if _is_model_ema(source) else source
+    if _is_model_ema(target):
+        target.load_state_dict(_convert_average(direction, source, target.state_dict()))
+        return target
+    if _is_average(direction.target, target):
+        return _convert_average(direction, source, target)
+    if _is_average(direction.source, source):
+        source = _children(source)["average"]
+    return _fill(direction, source, target, linear=gradients, partial=gradients)
+
+
+def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, partial: bool) -> Any:
+    given = direction.source.values("source", source)
+    if target is None:
+        target = _blank(direction, given, partial)
+    slots = direction.target.locate("target", target)
+    templates = dict(slots.values())
+    _require_fit(direction, given, templates.keys(), partial, _containers.is_module(target))
+    if not linear and direction.source.framework == "torch":
+        _require_zeros(direction.weights, given)
+
+    def compute(name: str, like: Any) -> Values:
+        dtype = _weights.dtype_of(like)
+        return direction.build(name, lambda key: _weights.read(given[key]), dtype, linear=linear)
+
+    # A user's functions may fail, so they run first.
+    custom = direction.weights.custom.keys()
+    early = {
+        name: compute(name, like)
+        for name, like in templates.items()
+        if not custom.isdisjoint([name, *direction.sources_of(name)])
+    }
+    templates.clear()
+
+    def build(name: str, like: Any) -> Any:
+        return _weights.place_like(early[name] if name in early else compute(name, like), like)
+
+    if _weights.is_torch_module(target):
+        _write_tensors(slots, build)
+    elif _weights.is_nnx_module(target):
+        for path in list(slots):  # Each old array is let go of as the new one arrives.
+            _containers.write_in_place(target, path, build(*slots.pop(path)))
+    else:
+        return trees.map_leaves(lambda path, x: build(*slots[path]) if path in slots else x, target)
+    return target
+
+
+def _write_tensors(slots: Mapping[Path, tuple[str, Any]], build: Callable[[str, Any], Any]) -> None:
+    import torch
+
+    tensors = {id(x): (name, x) for name, x in slots.values()}.values()
+    for name, x in tensors:
+        if x.is_meta:
+            raise ValueError(f"target's {name} is on the meta device; call to_empty() on it first")
+    with torch.no_grad():
+        for name, x in tensors:
+            x.copy_(build(name, x))
+
+
+def _require_fit(
+    direction: Direction,
+    given: Mapping[str, Any],
+    wanted: Collection[str],
+    partial: bool,
+    is_module: bool,
+) -> None:
+    for name in direction.target.shapes:
+        if name in wanted:
+            for source in direction.sources_of(name):
+                if source not in given:
+                    raise ValueError(f"source lacks {source}, from which target's {name} is made")
+            continue
+        is_optional = partial or name in direction.target.ignored
+        if not is_optional and (is_module or not direction.is_statistic(name)):
+            raise ValueError(f"target lacks {name}; was the link made for another model?")
+
+
+def _require_zeros(weights: WeightMap, given: Mapping[str, Any]) -> None:
+    for name in weights.zero:
+        if name in given and weights.unmapped_part(name, _weights.read(given[name])).any():
+            raise ValueError(f"source's {name} has a b_hn that is not zero, which Flax's GRU lacks")
+
+
+def _blank(direction: Direction, given: Mapping[str, Any], partial: bool) -> dict[Any, Any]:
+    """A state dict, or nested dicts for Flax, of NumPy arrays that take no memory."""
+    names, tree = direction.target, dict[Any, Any]()
+    for spelling in (*names.shapes, *names.aliases):
+        name = names.aliases.get(spelling, spelling)
+        if name in names.ignored:
+            continue
+        sources = [given[source] for source in direction.sources_of(name) if source in given]
+        if sources or not (partial or direction.is_statistic(name)):
+            dtype = _weights.dtype_of(sources[0]) if sources else np.float32
+            is_flax = names.framework == "Flax"
+            *parents, last = direction.weights.flax_paths[name] if is_flax else [spelling]
+            node = tree
+            for key in parents:
+                node = node.setdefault(key, {})
+            node[last] = np.broadcast_to(np.zeros((), dtype), names.shapes[name])
+    return tree
+
+
+def _is_model_ema(x: Any) -> bool:
+    return all(hasattr(x, method) for method in ("applied", "state_dict", "load_state_dict"))
+
+
+def _is_average(names: Names, x: Any) -> bool:
+    """Whether this is a `ModelEMA`'s state dict, or the state of a `du.ema` average."""
+    return not _containers.is_module(x) and "average" in _children(x) and not names.holds_weights(x)
+
+
+def _children(node: Any) -> dict[Any, Any]:
+    opened = trees.open_node(node)
+    return {} if opened is None else dict(zip(opened[0], opened[1], strict=True))
+
+
+def _convert_average(direction: Direction, source: Any, target: Any, path: Path = ()) -> Any:
+    """Convert each tree of weights in an average's state, and copy its counters."""
+    if not path and not _is_average(direction.source, source):
+        raise TypeError("only another average can fill an average; make a new one from the model")
+    if direction.target.holds_weights(target):
+        _require_all_averaged(direction, source, target)
+        return _fill(direction, source, target, linear=False, partial=True)
+    opened, theirs = trees.open_node(target), _children(source)
+    if opened is None and not theirs:
+        if not hasattr(target, "dtype") or math.prod(np.shape(source)) != math.prod(target.shape):
+            return source
+        dtype = _weights.dtype_of(target) or str(target.dtype).removeprefix("torch.")
+        return _weights.place_like(np.array(_weights.read(source), dtype), target)
+    if opened is None or set(opened[0]) != set(theirs):
+        raise ValueError(
+            f"the two averages are of different kinds: {trees.describe('source', path)} holds "
+            f"{list(theirs)}, and target's {list(_children(target))}"
+        )
+    pairs = zip(opened[0], opened[1], strict=True)
+    return opened[2]([_convert_average(direction, theirs[k], x, (*path, k)) for k, x in pairs])
+
+
+def _require_all_averaged(direction: Direction, source: Any, target: Any) -> None:
+    """An average that the target has no place for would be lost."""
+    names = {name for name, _ in direction.target.locate("target", target).values()}
+    used = {source for name in names for source in direction.sources_of(name)}
+    reverse = (Direction.to_flax if direction.target.framework == "torch" else Direction.to_torch)(
+        direction.weights
+    )
+    for name in direction.source.values("source", source):
+        if name not in used and not reverse.is_statistic(name):
+            raise ValueError(f"source averages {name}, and target does not; compare trainable_only")

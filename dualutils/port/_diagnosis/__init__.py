@@ -1,0 +1,1 @@
+"""Saying why two paired models differ."""

@@ -1,0 +1,139 @@
+"""Going through the matcher's checks, and giving each difference its cause."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from dualutils.port._diagnosis import activations, attention, norms, training, windows
+from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
+from dualutils.port._matching import alignment
+from dualutils.port._matching.matcher import Matcher, Step
+from dualutils.port._recipes import WeightMap
+from dualutils.port._report import Finding
+from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
+from dualutils.port._tracing.graph import LAYOUT_OPS, Node, ancestors
+from dualutils.port._tracing.torch_model import TorchModel
+
+# To name a new cause, add a function here. It sees every stretch, whether it differs or not.
+CAUSES: list[Callable[[Stretch], Iterable[Cause]]] = [
+    windows.convolution,
+    windows.pool,
+    norms.epsilon,
+    norms.groups,
+    activations.activation,
+    attention.attention,
+    training.randomness,
+]
+
+
+def diagnose(
+    torch: TorchModel, flax: FlaxModel, trace: FlaxTrace, matcher: Matcher, weights: WeightMap
+) -> list[Finding]:
+    """Explained findings first, and then in order of execution."""
+    explained = list(training.layer_findings(torch, flax, trace, weights))
+    unexplained = []
+    wrong: set[Node] = set()  # Flax values that a difference has spoiled.
+    for step, partner, stretch in _stretches(torch, flax, trace, matcher, weights):
+        layers = ("output", "output")
+        if step.site and partner:
+            layers = torch.layer_of(partner), flax.layer_of(step.site.weight)
+        causes = [cause for find in CAUSES for cause in find(stretch)]
+        for cause in causes:
+            error = stretch.error if cause.error is None else cause.error
+            finding = Finding(*cause.layers or layers, error, cause.sentence)
+            explained.append((_position(stretch, cause), finding))
+        if stretch.differs:
+            is_echo = any(x in wrong for node in step.region for x in node.inputs)
+            if not is_echo and not any(cause.explains >= stretch.error for cause in causes):
+                unexplained.append(Finding(*layers, stretch.error, _what_is_known(stretch)))
+            wrong.update(_spoiled(stretch))
+            if step.site and step.forced is not None:
+                wrong.discard(step.site.input)
+    ordered = [finding for _, finding in sorted(explained, key=lambda item: item[0])]
+    ordered += [*training.missing_biases(torch, flax, weights), *unexplained]
+    # A scanned or recurrent layer has the same fault on every pass.
+    distinct: dict[tuple[str, ...], Finding] = {}
+    for finding in ordered:
+        distinct.setdefault((finding.torch_layer, finding.flax_layer, finding.cause), finding)
+    return list(distinct.values())
+
+
+def _stretches(
+    torch: TorchModel, flax: FlaxModel, trace: FlaxTrace, matcher: Matcher, weights: WeightMap
+) -> Iterator[tuple[Step, str | None, Stretch]]:
+    """Each check, the torch weight of the layer that ends it, and what leads up to it."""
+    known: set[Node] = set()
+    partners: dict[Node, Node] = {}
+
+    def sources(name: str) -> Sequence[str]:
+        return weights.sources_of_flax(name) if name in weights.by_flax else ()
+
+    for step in matcher.steps:
+        call = matcher.partner_of(step)
+        if step.site and call is None:
+            continue
+        roots = [call.input] if call else [theirs for _, theirs in matcher.problem.outputs]
+        nodes = ancestors(roots, known)
+        known.update(nodes)
+        stretch = Stretch(
+            Side(nodes, matcher.problem.torch_value, torch.layer_of),
+            Side(step.region, matcher.assignment.replay.unforced_value, flax.layer_of),
+            step.error,
+            matcher.problem.tolerance,
+            partners,
+            sources,
+            trace.settings,
+        )
+        yield step, call and call.weight, stretch
+        if step.site and call:
+            partners[step.site.output] = call.output
+
+
+def _position(stretch: Stretch, cause: Cause) -> int:
+    nodes = stretch.flax.nodes
+    for node in nodes if cause.layers else ():
+        layers = [stretch.flax.layer_of(x.view.weight) for x in node.inputs if x.view]
+        if cause.layers and cause.layers[1] in layers:
+            return node.index
+    return nodes[-1].index if nodes else 0
+
+
+def _spoiled(stretch: Stretch) -> Iterator[Node]:
+    """The values in a stretch that torch has nowhere."""
+    signatures = [alignment.signature(x) for x in stretch.torch.activations.values()]
+    theirs, own = np.reshape(signatures, (-1, 3)), set(stretch.flax.nodes)
+    for node, x in stretch.flax.activations.items():
+        ours = alignment.signature(x)
+        if node in own and not (np.abs(theirs - ours) <= 1e-6 * ours).all(axis=1).any():
+            yield node
+
+
+def _what_is_known(stretch: Stretch) -> str:
+    sides = stretch.flax, stretch.torch
+    if not all(side.nodes for side in sides):
+        return "The values that arrive here differ."
+    flax, torch = (np.asarray(side.value(side.nodes[-1]), np.float64) for side in sides)
+    if math.isinf(stretch.error):
+        if flax.size == torch.size and not (np.isfinite(flax).all() and np.isfinite(torch).all()):
+            return "The values that arrive here are not all finite, so they cannot be compared."
+        return f"What arrives here has shape {flax.shape} in Flax, and {torch.shape} in torch."
+    if flax.size == torch.size and torch.any():
+        flax, torch = np.sort(flax, None), np.sort(torch, None)
+        ratio = float(np.linalg.norm(flax) / np.linalg.norm(torch))
+        if ratio and alignment.relative_error(flax, ratio * torch) <= stretch.tolerance:
+            if math.isclose(ratio, 1, rel_tol=stretch.tolerance):
+                return (
+                    "The same values arrive here in another order. Compare the reshapes and joins."
+                )
+            return (
+                f"What arrives here is {ratio:.4g} times torch's. Multiply it by {1 / ratio:.4g}."
+            )
+    ours, theirs = (_operations(side) for side in sides)
+    return f"What arrives here differs. On the way Flax runs {ours}; torch runs {theirs}."
+
+
+def _operations(side: Side) -> str:
+    quiet = {*LAYOUT_OPS, "item", "input"}
+    ops = list(dict.fromkeys(n.op for n in side.nodes if n.is_activation and n.op not in quiet))
+    return ", ".join(ops[:10]) + (" and more" if len(ops) > 10 else "") or "nothing"

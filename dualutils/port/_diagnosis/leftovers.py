@@ -1,0 +1,74 @@
+"""What to say of the weights that found no partner."""
+
+import math
+from collections.abc import Iterator
+
+from dualutils.port._matching.matcher import Matcher
+from dualutils.port._matching.outcome import Outcome
+from dualutils.port._report import Finding
+from dualutils.port._tracing.flax_model import FlaxModel
+from dualutils.port._tracing.torch_model import TorchModel
+
+_MOST_HINTS = 6
+
+
+def untied(torch: TorchModel, flax: FlaxModel, outcome: Outcome) -> Iterator[Finding]:
+    for name, (source, first) in outcome.untied.items():
+        cause = (
+            f"torch uses {source} for both {first} and {name}, which are separate in Flax and "
+            "would train apart. Tie them in Flax too, or untie them in torch."
+        )
+        yield Finding(torch.layer_of(source), flax.layer_of(name), math.nan, cause)
+
+
+def hints(matcher: Matcher, outcome: Outcome) -> Iterator[str]:
+    """The arguments that would settle the weights that are left over."""
+    problem, weights = matcher.problem, outcome.weights
+    tied = dict(_tied_only_in_flax(matcher, outcome))
+    for theirs, ours in tied.items():
+        yield f"Flax uses {ours} again where torch has {theirs}. Tie both, or neither."
+
+    left = [name for name in outcome.unmatched_torch if name not in tied]
+    names = [name for name in outcome.unmatched_flax if name not in outcome.untied]
+    for position, name in enumerate(names):
+        size = math.prod(weights.flax_shapes[name])
+        partner = next((n for n in left if math.prod(weights.torch_shapes[n]) == size), None)
+        if partner:
+            left.remove(partner)
+        if position < _MOST_HINTS:
+            yield _hint(name, partner, name in problem.flax.leaves, name in outcome.undetermined)
+    if len(names) > _MOST_HINTS:
+        yield f"Likewise for the other {len(names) - _MOST_HINTS} Flax weights."
+
+    if unused := [name for name in left if name not in problem.torch.leaves]:
+        yield f"This call does not use some torch weights. Pass ignore={unused}."
+    if used := [name for name in left if name in problem.torch.leaves]:
+        yield f"Flax lacks all or part of some torch weights. Add them, or pass ignore={used}."
+
+
+def _hint(name: str, partner: str | None, is_used: bool, is_undetermined: bool) -> str:
+    other, ignore = repr(partner) if partner else "torch_name", f"ignore=[{name!r}]"
+    if is_undetermined:
+        return (
+            f"{name} has no effect on the outputs, so its partner cannot be told from another. Use "
+            f"longer or more varied inputs, return more, or pass pairs={{{name!r}: torch_name}}."
+        )
+    if not is_used:
+        pairs = f"pairs={{{name!r}: {other}}} or " if partner else ""
+        return f"This call does not use {name}. Pass {pairs}{ignore}."
+    return (
+        f"If {name} is a function of torch weights, pass pairs={{{name!r}: ({other}, forward, "
+        f"inverse)}}. If torch has no such weight, pass {ignore}."
+    )
+
+
+def _tied_only_in_flax(matcher: Matcher, outcome: Outcome) -> Iterator[tuple[str, str]]:
+    weights = outcome.weights
+    for step in matcher.steps:
+        call, site = matcher.partner_of(step), step.site
+        if site and call and step.error <= matcher.problem.tolerance and site.shape == call.shape:
+            is_spare = (
+                call.weight in outcome.unmatched_torch and call.weight not in weights.by_torch
+            )
+            if is_spare and site.weight in weights.by_flax:
+                yield call.weight, site.weight

@@ -1,0 +1,55 @@
+"""What a cause gets to look at, and what it gives back."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualutils.port._tracing.graph import Node
+from dualutils.port._views import Values
+
+
+@dataclass(frozen=True)
+class Side:
+    """One framework's operations from the last checked values to the next."""
+
+    nodes: Sequence[Node]
+    value: Callable[[Node], Any]
+    layer_of: Callable[[str], str]
+
+    @functools.cached_property
+    def activations(self) -> dict[Node, Values]:
+        """The floating-point values that flow in and through, in order."""
+        nodes = {*self.nodes, *(x for node in self.nodes for x in node.inputs)}
+        values = {n: self.value(n) for n in sorted(nodes, key=lambda n: n.index) if n.is_activation}
+        return {
+            n: x for n, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"
+        }
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The same stretch of both models. `error` is how far apart they are at its end."""
+
+    torch: Side
+    flax: Side
+    error: float
+    tolerance: float
+    partners: Mapping[Node, Node]  # torch's convolution for each of Flax's.
+    sources: Callable[[str], Sequence[str]]  # The torch weights behind a Flax weight.
+    settings: Mapping[str, Mapping[str, Any]]  # Attributes of Flax layers, by name.
+
+    @property
+    def differs(self) -> bool:
+        return self.error > self.tolerance
+
+
+class Cause(NamedTuple):
+    """Without `layers`, it is reported at the layer that ends the stretch."""
+
+    sentence: str
+    layers: tuple[str, str] | None = None  # torch's, then Flax's.
+    error: float | None = None  # Without it, the stretch's.
+    explains: float = np.inf  # The largest error of the stretch that it can account for.

@@ -1,0 +1,150 @@
+"""A link as JSON. The format is described in docs/port.md."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from dualutils._core.files import atomic_write
+from dualutils.port._recipes import Piece, WeightMap, Window
+from dualutils.port._report import Finding, Report
+
+_FORMAT, _VERSION = "dualutils.port", 1
+
+
+def write(path: Path, weights: WeightMap, report: Report) -> None:
+    if weights.custom:
+        raise ValueError(
+            f"a link file holds no code, and the functions paired with {', '.join(weights.custom)} "
+            "do more than rearrange and shift; call match again where you need this link"
+        )
+    findings = [{**dataclasses.asdict(f), "error": _number(f.error)} for f in report.findings]
+    content = {
+        "torch": {name: _torch_entry(weights, name) for name in weights.torch_shapes},
+        "flax": {name: _flax_entry(weights, name) for name in weights.flax_shapes},
+        "pieces": [_piece_entry(piece) for piece in weights.pieces],
+        "report": {
+            **dataclasses.asdict(report),
+            "error": _number(report.error),
+            "findings": findings,
+        },
+    }
+    document = {"format": _FORMAT, "version": _VERSION, "sha256": _checksum(content), **content}
+    sections = [
+        f" {json.dumps(key)}: {_one_entry_a_line(value)}" for key, value in document.items()
+    ]
+    with atomic_write(path) as file:
+        file.write(("{\n" + ",\n".join(sections) + "\n}\n").encode())
+
+
+def read(path: Path) -> tuple[WeightMap, Report]:
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged, or is not a link file: {error}") from error
+    if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
+        raise ValueError(f"{path} is not a link file")
+    if (version := document.pop("version", None)) != _VERSION:
+        raise ValueError(
+            f"{path} is a link file of version {version}, "
+            f"and this dualutils reads version {_VERSION}"
+        )
+    if document.pop("sha256", None) != _checksum(document):
+        raise ValueError(
+            f"{path} is damaged or was edited: its checksum is wrong; match and save again"
+        )
+    try:
+        return _weight_map(document), _report(document["report"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from error
+
+
+def _torch_entry(weights: WeightMap, name: str) -> dict[str, Any]:
+    return {"shape": weights.torch_shapes[name]} | _those_set(
+        tied=[alias for alias, own in weights.aliases.items() if own == name],
+        buffer=name in weights.buffers,
+        ignored=name in weights.ignored_torch,
+        rest_is_zero=name in weights.zero,
+    )
+
+
+def _flax_entry(weights: WeightMap, name: str) -> dict[str, Any]:
+    path = list(weights.flax_paths[name])
+    return {"shape": weights.flax_shapes[name]} | _those_set(
+        path=path != name.split("/") and path, ignored=name in weights.ignored_flax
+    )
+
+
+def _piece_entry(piece: Piece) -> dict[str, Any]:
+    entry = {"flax": piece.flax._asdict(), "torch": piece.torch._asdict(), "shape": piece.shape}
+    return entry | _those_set(shift=piece.shift, added=piece.added)
+
+
+def _those_set(**fields: Any) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value}
+
+
+def _weight_map(document: dict[str, Any]) -> WeightMap:
+    torch, flax = document["torch"], document["flax"]
+
+    def flagged(side: dict[str, Any], flag: str) -> list[str]:
+        return [name for name, entry in side.items() if entry.get(flag)]
+
+    def window(side: dict[str, Any], entry: dict[str, Any], shape: list[int]) -> Window:
+        spans = [(size - 1) * stride for size, stride in zip(shape, entry["strides"], strict=True)]
+        ends = [entry["offset"] + sum(pick(span, 0) for span in spans) for pick in (min, max)]
+        if ends[0] < 0 or ends[1] >= math.prod(side[entry["weight"]]["shape"]):
+            raise ValueError(f"a piece reaches outside {entry['weight']}")
+        return Window(entry["weight"], entry["offset"], tuple(entry["strides"]))
+
+    pieces = [
+        Piece(
+            tuple(entry["shape"]),
+            window(flax, entry["flax"], entry["shape"]),
+            window(torch, entry["torch"], entry["shape"]),
+            entry.get("shift", 0.0),
+            entry.get("added", False),
+        )
+        for entry in document["pieces"]
+    ]
+    return WeightMap(
+        torch_shapes={name: tuple(entry["shape"]) for name, entry in torch.items()},
+        flax_shapes={name: tuple(entry["shape"]) for name, entry in flax.items()},
+        pieces=pieces,
+        aliases={alias: name for name, entry in torch.items() for alias in entry.get("tied", ())},
+        zero=flagged(torch, "rest_is_zero"),
+        buffers=flagged(torch, "buffer"),
+        flax_paths={name: entry.get("path", name.split("/")) for name, entry in flax.items()},
+        ignored_torch=flagged(torch, "ignored"),
+        ignored_flax=flagged(flax, "ignored"),
+    )
+
+
+def _report(entry: dict[str, Any]) -> Report:
+    def with_error(fields: dict[str, Any]) -> dict[str, Any]:
+        return {**fields, "error": float(fields["error"])}
+
+    findings = [Finding(**with_error(finding)) for finding in entry["findings"]]
+    return Report(**with_error(entry) | {"findings": findings})
+
+
+def _number(x: float) -> float | str:
+    return float(x) if math.isfinite(x) else str(x)  # JSON has no NaN.
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _one_entry_a_line(value: Any) -> str:
+    if isinstance(value, dict):
+        return (
+            "{\n"
+            + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items())
+            + "\n }"
+        )
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
+    return json.dumps(value)

@@ -1,0 +1,213 @@
+"""The link between two models: the public face of conversions, optimisers and files."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
+
+from dualutils._core import validation
+from dualutils._core.files import StrPath, as_path
+from dualutils.port import _file
+from dualutils.port._conversion import Direction, convert
+from dualutils.port._recipes import WeightMap
+from dualutils.port._report import Report
+
+_Target = TypeVar("_Target")
+
+
+class Link:
+    """Which weight of a torch model is which of a Flax model. `match` and `load` make one.
+
+    It holds names and shapes, never values, so it serves every checkpoint of the two models.
+    """
+
+    def __init__(self, _weights: WeightMap, _report: Report) -> None:
+        self._weights, self._report = _weights, _report
+        self._to_flax, self._to_torch = Direction.to_flax(_weights), Direction.to_torch(_weights)
+
+    def __repr__(self) -> str:
+        paired = len(self._weights.by_flax) + len(self._weights.custom)
+        return f"<Link of {paired} Flax weights, ok={self._report.ok}>"
+
+    @property
+    def report(self) -> Report:
+        """What `match` found."""
+        return self._report
+
+    @overload
+    def to_flax(self, source: Any, target: None = None, *, gradients: bool = False) -> Any: ...
+    @overload
+    def to_flax(self, source: Any, target: _Target, *, gradients: bool = False) -> _Target: ...
+    def to_flax(self, source: Any, target: Any = None, *, gradients: bool = False) -> Any:
+        """Move weights and BatchNorm statistics from torch to Flax.
+
+        Args:
+            source: A torch model, its state dict, a `ModelEMA` or its state, or any dict of arrays
+                by torch name.
+            target: An NNX model or `ModelEMA`, which is filled in place. Or a tree, which is only
+                a template: NNX state, Linen variables, or just the parameters. It may be abstract.
+                Each weight keeps its dtype, device and sharding. None gives dicts of NumPy arrays.
+            gradients: The values are gradients. Then `target` may hold only some parameters, and
+                weights that are summed or shifted on the way are treated as derivatives are.
+
+        Returns:
+            The filled target.
+
+        Raises:
+            ValueError: If the link has unmatched weights, or `source` or `target` does not fit it.
+                Nothing has been written then.
+        """
+        self._require_usable()
+        return convert(self._to_flax, source, target, validation.flag("gradients", gradients))
+
+    @overload
+    def to_torch(self, source: Any, target: None = None, *, gradients: bool = False) -> Any: ...
+    @overload
+    def to_torch(self, source: Any, target: _Target, *, gradients: bool = False) -> _Target: ...
+    def to_torch(self, source: Any, target: Any = None, *, gradients: bool = False) -> Any:
+        """Move weights and BatchNorm statistics from Flax to torch. It is `to_flax` in reverse.
+
+        Args:
+            source: An NNX model or its state, Linen variables, a `ModelEMA` or its state, or any
+                tree of arrays like them.
+            target: A torch model or `ModelEMA`, which is filled in place, or a state dict, which
+                is only a template. None gives a state dict of NumPy arrays.
+            gradients: As for `to_flax`.
+
+        Returns:
+            The filled target.
+
+        Raises:
+            ValueError: As for `to_flax`.
+        """
+        self._require_usable()
+        return convert(self._to_torch, source, target, validation.flag("gradients", gradients))
+
+    def make_optax(
+        self, model: Any, optimizer: Any, *, schedule: Callable[[Any], Any] | None = None
+    ) -> Any:
+        """The optax transformation that steps as a torch optimiser does.
+
+        It has the same parameter groups, and leaves frozen weights alone. Gradient clipping is no
+        part of a torch optimiser: chain `optax.clip_by_global_norm` before the result.
+
+        Args:
+            model: The torch model.
+            optimizer: Its SGD, Adam, AdamW, RMSprop or Adagrad.
+            schedule: The factor on each group's initial rate, as a function of the number of steps
+                taken. That is what `LambdaLR` takes, but here the step is a traced array.
+
+        Returns:
+            An `optax.GradientTransformation`, for NNX state or Linen parameters.
+
+        Raises:
+            ValueError: If the optimiser, or one of its options, has no equal in optax.
+        """
+        from dualutils.port._optimizers import rules
+
+        self._require_usable()
+        return rules.make_optax(self._weights, model, optimizer, schedule)
+
+    def optimizer_to_flax(
+        self, model: Any, optimizer: Any, target: _Target, *, step: int | None = None
+    ) -> _Target:
+        """Move an optimiser's moments and counters from torch to Flax.
+
+        Args:
+            model: The torch model.
+            optimizer: Its optimiser.
+            target: An `nnx.Optimizer`, which is filled in place. Or an optax state or a
+                `TrainState`, which is only a template.
+            step: The number of steps taken, which a schedule needs and torch's SGD does not count.
+
+        Returns:
+            The filled target.
+
+        Raises:
+            ValueError: If one side has a moment that the other lacks. Nothing has been written.
+        """
+        from dualutils.port._optimizers import moments
+
+        self._require_usable()
+        filled: _Target = moments.to_flax(self._weights, model, optimizer, target, _step(step))
+        return filled
+
+    def optimizer_to_torch(self, source: Any, model: Any, optimizer: _Target) -> _Target:
+        """Move an optimiser's moments and counters from Flax to torch.
+
+        Args:
+            source: An `nnx.Optimizer`, an optax state or a `TrainState`.
+            model: The torch model.
+            optimizer: Its optimiser, which is filled in place. Its settings stay as they are, and
+                a scheduler keeps a count of its own.
+
+        Returns:
+            `optimizer`.
+
+        Raises:
+            ValueError: If one side has a moment that the other lacks. Nothing has been written.
+        """
+        from dualutils.port._optimizers import moments
+
+        self._require_usable()
+        moments.to_torch(self._weights, source, model, optimizer)
+        return optimizer
+
+    def check_optimizer(
+        self, model: Any, optimizer: Any, tx: Any, params: Any, *, step: int | None = None
+    ) -> Report:
+        """Give copies of both optimisers the same gradients, and report whether they step alike.
+
+        They are compared at the step that the torch optimiser has reached, and at its rate there.
+
+        Args:
+            model: The torch model.
+            optimizer: Its optimiser.
+            tx: Your own `optax.GradientTransformation`.
+            params: What `tx.init` takes. It may be abstract.
+            step: As for `optimizer_to_flax`.
+
+        Returns:
+            A report with one finding for each kind of difference.
+        """
+        from dualutils.port._optimizers import check
+
+        self._require_usable()
+        return check.compare(self._weights, model, optimizer, tx, params, _step(step))
+
+    def save(self, path: StrPath) -> None:
+        """Write the link and its report as JSON, atomically.
+
+        Args:
+            path: The file.
+
+        Raises:
+            ValueError: If `pairs` had functions that do more than rearrange and shift.
+        """
+        _file.write(as_path("path", path), self._weights, self._report)
+
+    def _require_usable(self) -> None:
+        report = self._report
+        if report.unmatched_torch or report.unmatched_flax:
+            raise ValueError(f"the link has unmatched weights, so nothing was moved.\n{report}")
+        if report.findings:
+            message = f"the linked models differ; see link.report. First: {report.findings[0]}"
+            warnings.warn(message, stacklevel=3)
+
+
+def _step(step: int | None) -> int | None:
+    return None if step is None else validation.integer("step", step, 0)
+
+
+def load(path: StrPath) -> Link:
+    """Read a link that `Link.save` wrote. It needs neither framework.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The link, with the report that it had.
+
+    Raises:
+        ValueError: If the file is damaged, is no link, or comes from a newer dualutils.
+    """
+    return Link(*_file.read(as_path("path", path)))

@@ -1,0 +1,135 @@
+"""The ways in which torch layers with the right input could fill a Flax kernel and its bias."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dualutils.port._matching.assignment import Claim, Option
+from dualutils.port._tracing.graph import Site
+from dualutils.port._views import Indices, View
+
+_MOST_OPTIONS = 200
+_MOST_HEADS = 128
+
+# Some of the Flax layer's outputs, a torch layer, and as many of its outputs.
+_Segment = tuple[Indices, Site, Indices]
+
+
+def kernel_options(
+    kernel: View, bias: View | None, calls: Sequence[Site], twins: Mapping[str, tuple[str, int]]
+) -> list[Option]:
+    """`kernel` has its features in torch's order. `twins` are the biases that torch sums."""
+    width = kernel.shape[-1]
+    ways = itertools.chain(_slices(width, calls), _joins(width, calls), _by_head(width, calls))
+    return [
+        _option(kernel, bias, segments, family, twins)
+        for family, segments in itertools.islice(ways, _MOST_OPTIONS)
+    ]
+
+
+def _slices(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_Segment]]]:
+    """A whole torch layer, or a run of the outputs of a fused one."""
+    columns = np.arange(width)
+    for call in sorted(calls, key=lambda call: call.shape[-1] != width):
+        spare = call.shape[-1] - width
+        step = math.gcd(spare, width) if spare < 32 * math.gcd(spare, width) else width
+        for start in sorted({*range(0, spare + 1, step), *range(spare, -1, -step)}):
+            yield "contiguous", [(columns, call, columns + start)]
+
+
+def _joins(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_Segment]]]:
+    """Several torch layers in one Flax layer: one after another, or interleaved by head."""
+    narrower = [call for call in calls if call.shape[-1] < width]
+    orders = (itertools.permutations(narrower, n) for n in range(len(narrower), 1, -1))
+    tried = itertools.islice(itertools.chain.from_iterable(orders), 50_000)
+    fitting = (group for group in tried if sum(call.shape[-1] for call in group) == width)
+    groups = list(itertools.islice(fitting, 24))
+    for heads in _head_counts(width):
+        for group in groups:
+            if not any(call.shape[-1] % heads for call in group):
+                ends = np.cumsum([call.shape[-1] // heads for call in group])
+                parts = np.split(np.arange(width).reshape(heads, -1), ends[:-1], axis=1)
+                pairs = zip(parts, group, strict=True)
+                yield heads, [(p.reshape(-1), call, np.arange(p.size)) for p, call in pairs]
+
+
+def _by_head(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_Segment]]]:
+    """One of the parts of a torch layer whose outputs are `(heads, parts, size)`."""
+    for call in calls:
+        count, rest = divmod(call.shape[-1], width)
+        for heads in _head_counts(width)[1:] if count > 1 and not rest else ():
+            columns = np.arange(call.shape[-1]).reshape(heads, count, -1)
+            for part in range(count):
+                yield heads, [(np.arange(width), call, columns[:, part].reshape(-1))]
+
+
+def _head_counts(width: int) -> list[int]:
+    return [n for n in _divisors(width) if n <= _MOST_HEADS or n == width]
+
+
+def _divisors(n: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return sorted({*small, *(n // d for d in small)})
+
+
+def _option(
+    kernel: View,
+    bias: View | None,
+    segments: Sequence[_Segment],
+    family: Hashable,
+    twins: Mapping[str, tuple[str, int]],
+) -> Option:
+    pairs, addends = [], []
+    for ours, call, theirs in segments:
+        assert call.kernel is not None
+        pairs.append((kernel.take(-1, ours), call.kernel.take(-1, theirs)))
+        if bias and call.bias:
+            flax, torch = bias.take(0, ours), call.bias.take(0, theirs)
+            pairs.append((flax, torch))
+            other, rows = twins.get(torch.weight, ("", 0))
+            if len(summed := np.flatnonzero(torch.addresses() < rows)):
+                addend = replace(torch.take(0, summed), weight=other)
+                addends.append((flax.take(0, summed), addend, claim_columns(addend)))
+    return Option(pairs, [claim_columns(torch) for _, torch in pairs], family, addends=addends)
+
+
+def claim_columns(view: View) -> Claim:
+    *rows, columns = view.axes or [np.zeros(1, np.int64)]
+    start = view.offset + sum(int(axis.min()) for axis in rows)
+    return view.weight, frozenset((start + columns).tolist())
+
+
+def reorderings(option: Option) -> dict[Hashable, Option]:
+    """The same layer with its outputs in other orders, by a label for each kind of order."""
+    widths = {flax.shape[-1] for flax, _ in option.pairs}
+    if len(option.pairs) > 2 or option.family != "contiguous" or option.addends or len(widths) > 1:
+        return {}
+    return {
+        label: replace(
+            option,
+            pairs=[(flax.take(-1, order), torch) for flax, torch in option.pairs],
+            column_order=order,
+        )
+        for label, order in _column_orders(widths.pop())
+    }
+
+
+def _column_orders(width: int) -> Iterator[tuple[Hashable, Indices]]:
+    columns = np.arange(width)
+    for size in _divisors(width)[1:-1]:  # Unflattened as (C, HW) or as (HW, C).
+        yield ("unflatten", size), columns.reshape(size, -1).T.reshape(-1)
+    for parts in (n for n in (2, 3, 4) if width % n == 0):  # Fused on both sides, but differently.
+        for order in list(itertools.permutations(range(parts)))[1:]:
+            yield ("parts", order), columns.reshape(parts, -1)[list(order)].reshape(-1)
+        for heads in _head_counts(width // parts)[1:]:
+            by_head = columns.reshape(heads, parts, -1).swapaxes(0, 1).reshape(-1)
+            yield ("by head", parts, heads), by_head
+            yield ("by part", parts, heads), np.argsort(by_head)
+    for size in _divisors(width):  # Rotary embeddings pair neighbours, or a head's two halves.
+        if size % 2 == 0 and 2 < size <= 512:
+            halves = columns.reshape(-1, size // 2, 2).swapaxes(1, 2).reshape(-1)
+            yield ("rotary", size, "halves"), halves
+            yield ("rotary", size, "neighbours"), np.argsort(halves)

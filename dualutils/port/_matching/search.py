@@ -1,0 +1,160 @@
+"""Revising the open choices until the next layer gets the input that it gets in torch."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+
+from dualutils.port._matching import kernels
+from dualutils.port._matching.assignment import NOTHING, Assignment, Choice, Option
+
+Pins = dict[Choice, Option]
+
+_MOST_COMBINATIONS = 256
+_MOST_MOVES = 64
+_MOST_RIVALS = 7
+
+
+class Search:
+    """Varies the `active` choices. Other `open` ones give way if their option is wanted.
+
+    `error()` compares the value under test with torch's, for the options now taken.
+    """
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        open: Sequence[Choice],
+        active: Sequence[Choice],
+        error: Callable[[], float],
+        tolerance: float,
+    ) -> None:
+        self._assignment, self._open, self._active = assignment, open, active
+        self._measure, self._tolerance = error, tolerance
+        self._start = self._snapshot()
+        self.error, self._pins = error(), Pins()
+
+    def improve(self, *, reorder: bool) -> float:
+        """Take the best options, and return their error. `reorder` also permutes outputs."""
+        self._keep_best(itertools.islice(self._combinations({}), _MOST_COMBINATIONS), 0.8)
+        if reorder:
+            self._keep_best(self._reorderings(), 0.25)
+        error, pins = self.error, self._pins
+        while sum(self._keep_best(self._moves(choice), 0.98) for choice in self._active):
+            pass
+        is_unlikely = any(option.needs_agreement for option in self._pins.values())
+        if self.error > max(self._tolerance, 0 if is_unlikely else 0.5 * error):  # It fitted noise.
+            self.error, self._pins = error, pins
+        self._restore(self._start)
+        if self._pins:
+            self._apply(self._pins)
+        return self.error
+
+    def rivals(self, choice: Choice) -> list[Option]:
+        """Options that only values can tell from the one taken."""
+        own = self._assignment.taken[choice]
+        if not own.pairs or own.column_order is not None:
+            return []
+        others = (
+            option
+            for option in self._available(choice)
+            if option.family == own.family and option.pairs is not own.pairs
+        )
+        return list(itertools.islice(others, _MOST_RIVALS))
+
+    def equally_good(self, choice: Choice) -> list[Option]:
+        """The rivals that agree with torch too."""
+        current = self._start = self._snapshot()
+        others = {c: o for c, o in self._pins.items() if c is not choice}
+        equal = [o for o in self.rivals(choice) if self._agrees(_with(others, {choice: o}))]
+        self._restore(current)
+        return equal
+
+    def matters(self, choice: Choice) -> bool:
+        """Whether the value under test depends on a choice at all."""
+        own = self._assignment.taken[choice]
+        self._assignment.take(choice, own.scrambled())
+        error = self._measure()
+        self._assignment.take(choice, own)
+        return error > self._tolerance
+
+    def _agrees(self, pins: Pins) -> bool:
+        self._apply(pins)
+        return self._measure() <= self._tolerance
+
+    def _keep_best(self, proposals: Iterable[Pins], factor: float) -> bool:
+        """Short of agreement, a proposal must cut the error by `factor`, and drop no weight."""
+        if self.error <= self._tolerance:
+            return False
+        bar, improved = factor * self.error, False
+        for pins in proposals:
+            self._apply(pins)
+            error = self._measure()
+            if error <= self._tolerance or (error < bar and not self._has_dropped_a_weight()):
+                bar, self.error, self._pins, improved = error, error, pins, True
+                if error <= self._tolerance:
+                    break
+        return improved
+
+    def _has_dropped_a_weight(self) -> bool:
+        now, before = (list(x.values()).count(NOTHING) for x in (self._snapshot(), self._start))
+        return now > before
+
+    def _available(self, choice: Choice) -> Iterator[Option]:
+        return (o for o in choice.options() if self._assignment.is_free(o.claims, self._open))
+
+    def _combinations(self, pins: Pins) -> Iterator[Pins]:
+        """Every way to share out the kernels: q, k and v are right or wrong together."""
+        choice = next((c for c in self._active if c.sites and c not in pins), None)
+        if choice is None:
+            yield pins
+            return
+        for option in self._available(choice):
+            if not any(option.conflicts_with(other) for other in pins.values()):
+                yield from self._combinations({**pins, choice: option})
+
+    def _moves(self, choice: Choice) -> Iterator[Pins]:
+        pins = self._pins
+        self._apply(pins)
+        own = self._assignment.taken[choice]
+        for option in list(itertools.islice(self._available(choice), _MOST_MOVES)):
+            if option is not own:
+                yield _with(pins, {choice: option})
+
+    def _reorderings(self) -> Iterator[Pins]:
+        pins = self._pins
+        self._apply(pins)
+        by_label: dict[Hashable, Pins] = defaultdict(dict)
+        for choice in (choice for choice in self._active if choice.sites):
+            for label, option in kernels.reorderings(self._assignment.taken[choice]).items():
+                by_label[label][choice] = option
+        for label, options in by_label.items():
+            count = 2 if "rotary" in str(label) else 1  # Queries and keys turn together.
+            for group in itertools.combinations(options.items(), count):
+                yield _with(pins, dict(group))
+
+    def _apply(self, pins: Pins) -> None:
+        """Take the pinned options. Other kernels stay if they can; the rest follow from them."""
+        kept = {c: self._start[c] for c in self._open if c.sites or c not in self._active}
+        fixed = _with(kept, pins)
+        taken = list(fixed.values())
+        for choice in self._open:
+            if choice not in fixed:
+                fitting = (o for o in self._available(choice) if _is_apart(o, taken))
+                taken.append(fixed.setdefault(choice, next(fitting, NOTHING)))
+            self._assignment.take(choice, fixed[choice])
+
+    def _snapshot(self) -> Pins:
+        return {choice: self._assignment.taken[choice] for choice in self._open}
+
+    def _restore(self, snapshot: Pins) -> None:
+        for choice, option in snapshot.items():
+            self._assignment.take(choice, option)
+
+
+def _is_apart(option: Option, others: Iterable[Option]) -> bool:
+    return not any(option.conflicts_with(other) for other in others)
+
+
+def _with(pins: Pins, new: Pins) -> Pins:
+    """Add pins, and drop those that want the same torch weights."""
+    return {c: o for c, o in pins.items() if c not in new and _is_apart(o, new.values())} | new

@@ -1,0 +1,1 @@
+"""Carrying optimisers: their rules, their moments, and a check of a user's own."""

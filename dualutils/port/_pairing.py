@@ -1,0 +1,199 @@
+"""The course of a match: trace, pair, diagnose, verify. This module needs both frameworks."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualutils.port import _recipes
+from dualutils.port._diagnosis import leftovers, training
+from dualutils.port._diagnosis.findings import diagnose
+from dualutils.port._hints import Hints, read_hints
+from dualutils.port._matching import alignment
+from dualutils.port._matching.forks import solve
+from dualutils.port._matching.matcher import Matcher
+from dualutils.port._matching.outcome import Outcome, conclude
+from dualutils.port._matching.problem import Problem
+from dualutils.port._recipes import WeightMap
+from dualutils.port._report import Finding, Report
+from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
+from dualutils.port._tracing.torch_model import TorchModel
+from dualutils.port._views import Values
+
+
+class Tolerances(NamedTuple):
+    layer: float  # For one layer's input. Rounding gives about 1e-6, and the wrong GELU 2e-4.
+    output: float  # For the outputs with the real weights, where errors add up.
+
+
+_FULL_PRECISION = Tolerances(2e-5, 1e-4)
+# Layers are still replayed in float32, but a model's constants have been rounded.
+_HALF_PRECISION = Tolerances(5e-3, 5e-2)
+
+
+class Attempt(NamedTuple):
+    weights: WeightMap
+    report: Report
+    trace: FlaxTrace
+    agreements: int
+
+
+def pair_models(
+    torch: TorchModel, flax: FlaxModel, inputs: Sequence[Values], pairs: Any, ignore: Any
+) -> tuple[WeightMap, Report]:
+    hints = read_hints(pairs, ignore, torch.shapes, flax.shapes, torch.aliases, torch.real_value)
+    attempts, errors = [], []
+    layouts = list(_layouts(inputs))
+    if torch.has_convolutions and not flax.has_own_call:  # Flax's own take channels last.
+        layouts.append(layouts.pop(0))
+    for flax_inputs in layouts:
+        try:
+            trace = flax.trace(flax_inputs)
+        except Exception as error:
+            errors.append(error)
+            continue
+        attempts.append(_attempt(torch, flax, trace, inputs, hints))
+        if attempts[-1].report.ok:
+            break
+    if not attempts:
+        for other in errors[1:]:
+            errors[0].add_note(f"With the channels elsewhere, the Flax model failed too: {other}")
+        errors[0].add_note("flax_call(model, *inputs) sets how the Flax model is called.")
+        raise errors[0]
+    weights, report, trace, _ = max(attempts, key=lambda a: (a.report.ok, a.agreements))
+    if _is_layout_in_doubt(trace, inputs):
+        report.notes.append(
+            "Flax got the images with their channels first. If it is to get them with channels "
+            "last, transpose them in flax_call: the first layer's weights then move otherwise."
+        )
+    return weights, _verified(torch, flax, trace, inputs, weights, report)
+
+
+def _layouts(inputs: Sequence[Values]) -> Iterator[list[Values]]:
+    """The inputs as they are, then with the channels of images last, then those of sequences."""
+    yield list(inputs)
+    ranks = {min(x.ndim, 4) for x in inputs if x.dtype.kind == "f" or x.dtype == np.uint8}
+    for rank in sorted(ranks & {3, 4}, reverse=True):
+        yield [
+            np.moveaxis(x, 1, -1) if x.ndim >= rank and x.dtype.kind in "fu" else x for x in inputs
+        ]
+
+
+def _is_layout_in_doubt(trace: FlaxTrace, inputs: Sequence[Values]) -> bool:
+    """A model that starts by flattening its images fits either layout."""
+    if not inputs or not trace.graph.sites or trace.inputs[0].shape != inputs[0].shape:
+        return False
+    shape, features = inputs[0].shape, trace.graph.sites[0].shape[:-1]
+    return len(shape) > 3 and shape[1] > 1 and features == (math.prod(shape[1:]),)
+
+
+def _attempt(
+    torch: TorchModel, flax: FlaxModel, trace: FlaxTrace, inputs: Sequence[Values], hints: Hints
+) -> Attempt:
+    custom = {name for pair in hints.custom.values() for name in pair.torch}
+
+    def run(buffers: set[str], zero: set[str], constants: set[str]) -> tuple[Matcher, Outcome]:
+        kept = hints.ignored_torch | constants | torch.optional - buffers
+        graph = torch.trace(inputs, kept=kept, jittered=custom | buffers, without_b_hn=zero)
+        problem = Problem(
+            torch=graph,
+            flax=trace.graph,
+            read_torch=torch.probe_value,
+            tolerance=_tolerances(trace).layer,
+            given=_given(torch, flax, hints),
+            allowed=hints.allowed,
+            excluded=hints.ignored_torch | custom | constants,
+            buffers=torch.optional,
+            optional={name: functools.partial(flax.own_value, name) for name in flax.optional},
+            summed_biases=torch.summed_biases,
+        )
+        matcher = solve(problem)
+        return matcher, conclude(torch, flax, matcher, hints, constants)
+
+    # The first run shows which torch weights need other values than random ones. Buffers that
+    # found a partner may be all alike, and Flax may lack a GRU's b_hn or compute a frozen table.
+    constants: set[str] = set()
+    matcher, outcome = run(set(), set(), constants)
+    buffers, zero = torch.optional & outcome.weights.by_torch.keys(), set(outcome.weights.zero)
+    frozen = torch.frozen.intersection(outcome.unmatched_torch, matcher.problem.torch.leaves)
+    if frozen:
+        failures = _failures(matcher)
+        matcher, outcome = run(buffers, zero, frozen)
+        constants = frozen if _failures(matcher) < failures else constants
+    if (frozen or buffers or zero) and not constants:
+        matcher, outcome = run(buffers, zero, constants)
+
+    weights = outcome.weights
+    notes = [
+        f"{ours} is not used, and pairs with {theirs} by name."
+        for ours, theirs in outcome.by_name.items()
+    ]
+    if constants:
+        notes.append(f"Flax computes {', '.join(sorted(constants))} for itself.")
+    if state := [name for name in weights.ignored_flax if name not in hints.ignored_flax]:
+        notes.append(f"This state of the Flax model is not carried: {', '.join(state)}.")
+    report = Report(
+        math.nan,
+        [*leftovers.untied(torch, flax, outcome), *diagnose(torch, flax, trace, matcher, weights)],
+        outcome.unmatched_torch,
+        outcome.unmatched_flax,
+        list(leftovers.hints(matcher, outcome)),
+        [*notes, *training.notes(torch, trace, weights)],
+    )
+    agreements = sum(bool(step.calls) for step in matcher.steps) - _failures(matcher)
+    return Attempt(weights, report, trace, agreements)
+
+
+def _failures(matcher: Matcher) -> int:
+    return sum(step.error > matcher.problem.tolerance for step in matcher.steps)
+
+
+def _tolerances(trace: FlaxTrace) -> Tolerances:
+    return _HALF_PRECISION if trace.is_half_precision else _FULL_PRECISION
+
+
+def _given(torch: TorchModel, flax: FlaxModel, hints: Hints) -> dict[str, Callable[[], Values]]:
+    def value(name: str) -> Values:
+        if name in hints.custom:
+            pair = hints.custom[name]
+            return np.asarray(pair.forward(*map(torch.probe_value, pair.torch)))
+        if name in hints.pieces:
+            pieces, shape = hints.pieces[name], flax.shapes[name]
+            return _recipes.to_flax(pieces, shape, torch.probe_value, np.float32)
+        return flax.own_value(name)
+
+    names = {*hints.custom, *hints.pieces, *hints.ignored_flax}
+    return {name: functools.partial(value, name) for name in names}
+
+
+def _verified(
+    torch: TorchModel,
+    flax: FlaxModel,
+    trace: FlaxTrace,
+    inputs: Sequence[Values],
+    weights: WeightMap,
+    report: Report,
+) -> Report:
+    """Run both frameworks themselves from end to end, on the real weights."""
+    if report.unmatched_torch or report.unmatched_flax:
+        return report
+
+    def weight(name: str, dtype: Any) -> Values:
+        if name in weights.ignored_flax:
+            return flax.own_value(name, dtype)
+        return weights.flax_weight(name, torch.real_value, dtype)
+
+    theirs = torch.run(inputs)
+    ours = trace.run(weight)
+    names = alignment.pair_outputs(list(ours), list(theirs))
+    error = max(alignment.output_error(ours[a], theirs[b]) for a, b in names)
+    if report.ok and error > _tolerances(trace).output:
+        cause = (
+            "Each layer agrees on random weights, but the outputs differ on the real ones. Look "
+            "for weights that are not finite, and for clipping that only large values reach."
+        )
+        return replace(report, error=error, findings=[Finding("output", "output", error, cause)])
+    return replace(report, error=error)

@@ -1,0 +1,214 @@
+"""Turning a jaxpr into a flat graph: calls are inlined, and scans unrolled."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal
+
+from dualutils.port._tracing import numpy_ops
+from dualutils.port._tracing.graph import Graph, Node, conv_site
+from dualutils.port._views import Shape, Values, View
+
+SAME_POOL = "dualutils_same_pool"
+_RENAMED = {"dot_general": "matmul", "conv_general_dilated": "conv", "add_any": "add"}
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
+_CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
+_IDENTITIES = {"copy", "device_put", "name", "optimization_barrier", "stop_gradient"}
+_IDENTITIES |= {"mesh_cast", "reduce_precision", "reshard", "sharding_constraint"}
+_FOLDED_SIZE = 64  # Constants up to this size are computed at once: epsilons, indices and such.
+
+
+def build_graph(
+    closed: Any, shapes: Mapping[str, Shape], inputs: Sequence[Values], outputs: Sequence[str]
+) -> Graph:
+    """The graph of a closed jaxpr that takes the weights in `shapes`, and then `inputs`."""
+    builder = _Builder(Graph(shapes))
+    arguments = [builder.weight(View.whole(name, shape)) for name, shape in shapes.items()]
+    for i, x in enumerate(inputs):
+        arguments.append(builder.graph.add(Node("input", (), x.shape, value=x, arguments=1 << i)))
+    builder.graph.outputs = dict(zip(outputs, builder.call(closed, arguments), strict=True))
+    builder.graph.attach_biases()
+    return builder.graph
+
+
+class _Builder:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+
+    def weight(self, view: View) -> Node:
+        return self.graph.add(Node("weight", (), view.shape, view=view))
+
+    def constant(self, value: Any, dtype: Any) -> Node:
+        return self.graph.add(Node("constant", (), np.shape(value), value=_to_host(value, dtype)))
+
+    def call(self, closed: Any, arguments: Sequence[Node]) -> list[Node]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        nodes = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, constants, strict=True):
+            nodes[var] = self.constant(value, var.aval.dtype)
+
+        def read(var: Any) -> Node:
+            is_literal = isinstance(var, Literal)
+            return self.constant(var.val, var.aval.dtype) if is_literal else nodes[var]
+
+        for eqn in jaxpr.eqns:
+            results = self.equation(eqn, [read(var) for var in eqn.invars])
+            nodes.update(zip(eqn.outvars, results, strict=True))
+        return [read(var) for var in jaxpr.outvars]
+
+    def equation(self, eqn: Any, inputs: list[Node]) -> Sequence[Node]:
+        op, params = _RENAMED.get(eqn.primitive.name, eqn.primitive.name), eqn.params
+        avals = [var.aval for var in eqn.outvars]
+        if op in _CALLS:
+            key = next(key for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
+            return self.call(params[key], inputs)
+        if op == "scan":
+            return self.scan(params, inputs, avals)
+        if op == "name":
+            self.graph.marks.setdefault(params["name"], len(self.graph.nodes))
+        if op in _IDENTITIES or (op == "convert_element_type" and _is_float_cast(eqn)):
+            return inputs
+        if op == "split":
+            ends = np.cumsum([0, *params["sizes"]]).tolist()
+            cuts = zip(ends, ends[1:], strict=False)  # noqa: RUF007
+            return [self.cut(inputs[0], {params["axis"]: cut}, avals[0].dtype) for cut in cuts]
+        if op == "dynamic_slice" and all(start.scalar is not None for start in inputs[1:]):
+            limits = zip(inputs[1:], params["slice_sizes"], inputs[0].shape, strict=True)
+            starts = [(min(max(int(s.scalar or 0), 0), n - size), size) for s, size, n in limits]
+            ranges = {axis: (start, start + size) for axis, (start, size) in enumerate(starts)}
+            return [self.cut(inputs[0], ranges, avals[0].dtype)]
+        if eqn.primitive.multiple_results:
+            parent = self.graph.add(Node(op, tuple(inputs), (), compute=_in_jax(eqn)))
+            return [
+                self.node("item", {}, [parent], aval.shape, aval.dtype, lambda xs, i=i: xs[i])
+                for i, aval in enumerate(avals)
+            ]
+        if op.startswith("reduce_window"):
+            params = {**params, "same": SAME_POOL in str(eqn.source_info.name_stack)}
+        is_plain = not any(_is_key(var.aval.dtype) for var in eqn.invars)
+        compute = (is_plain and numpy_ops.find(op, params)) or _in_jax(eqn)
+        return [self.node(op, params, inputs, avals[0].shape, avals[0].dtype, compute)]
+
+    def node(
+        self,
+        op: str,
+        params: Mapping[str, Any],
+        inputs: Sequence[Node],
+        shape: Shape,
+        dtype: Any,
+        function: Callable[..., Any] | None = None,
+    ) -> Node:
+        if inputs and inputs[0].view and (view := _view_after(op, params, inputs[0].view, shape)):
+            return self.weight(view)
+        run = function or numpy_ops.find(op, params)
+        assert run is not None
+        node = self.graph.add(Node(op, tuple(inputs), tuple(shape), params))
+        node.compute = lambda *values: _to_host(run(*values), dtype)
+        is_constant = not node.is_activation and all(x.value is not None for x in inputs)
+        if is_constant and math.prod(shape) <= _FOLDED_SIZE:
+            with np.errstate(all="ignore"):
+                node.value = node.compute(*[x.value for x in inputs])
+        elif op == "matmul":
+            (x_inner, y_inner), (x_batch, y_batch) = params["dimension_numbers"]
+            self.graph.add_product(node, inputs, [(x_batch, x_inner), (y_batch, y_inner)])
+        elif op == "conv" and inputs[1].is_computed_weight:
+            (batch, channels, *space), (out, into, *window), _ = params["dimension_numbers"]
+            x, weight = inputs
+            kernel = (weight.view or View.whole("", weight.shape)).transpose([*window, into, out])
+            site = conv_site(x, [batch, *space, channels], weight, kernel, node)
+            self.graph.add_sites(node, [site])
+        return node
+
+    def cut(self, x: Node, ranges: Mapping[int, tuple[int, int]], dtype: Any) -> Node:
+        starts, limits = zip(*[ranges.get(i, (0, n)) for i, n in enumerate(x.shape)], strict=True)
+        params = {"start_indices": starts, "limit_indices": limits, "strides": None}
+        return self.node("slice", params, [x], tuple(np.subtract(limits, starts).tolist()), dtype)
+
+    def scan(self, params: Mapping[str, Any], inputs: list[Node], avals: list[Any]) -> list[Node]:
+        body, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
+        carry, stacked = inputs[fixed : fixed + carried], inputs[fixed + carried :]
+        dtypes = [aval.dtype for aval in body.in_avals[fixed + carried :]]
+        steps = {}
+        for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
+            items = [self.item(x, i, dtype) for x, dtype in zip(stacked, dtypes, strict=True)]
+            results = self.call(body, [*inputs[:fixed], *carry, *items])
+            carry, steps[i] = results[:carried], results[carried:]
+        columns = zip(*[steps[i] for i in sorted(steps)], strict=True)
+        return carry + [
+            self.stack(column, aval) for column, aval in zip(columns, avals[carried:], strict=True)
+        ]
+
+    def item(self, x: Node, i: int, dtype: Any) -> Node:
+        if x.view is not None:
+            return self.weight(x.view.take(0, [i]).reshape(x.shape[1:]) or x.view)
+        return self.node("item", {}, [x], x.shape[1:], dtype, lambda xs: xs[i])
+
+    def stack(self, items: Sequence[Node], aval: Any) -> Node:
+        # NNX hands a scanned module's weights back, stacked again.
+        views = [item.view for item in items if item.view]
+        if len(views) == len(items) and self.graph.shapes[views[0].weight] == aval.shape:
+            whole = View.whole(views[0].weight, aval.shape)
+            if all(view.region == whole.take(0, [i]).region for i, view in enumerate(views)):
+                return self.weight(whole)
+        stack = jnp.stack if _is_key(aval.dtype) else np.stack
+        return self.node("stack", {}, items, aval.shape, aval.dtype, lambda *xs: stack(xs))
+
+
+def _view_after(op: str, params: Mapping[str, Any], view: View, shape: Shape) -> View | None:
+    if op == "transpose":
+        return view.transpose(params["permutation"])
+    if op == "rev":
+        return view.flip(params["dimensions"])
+    if op == "slice" and math.prod(shape):
+        cuts = enumerate(numpy_ops.slices(params))
+        return functools.reduce(lambda view, cut: view.take(*cut), cuts, view)
+    if op in ("reshape", "squeeze", "broadcast_in_dim") and math.prod(shape) == view.size:
+        return None if op == "reshape" and params.get("dimensions") else view.reshape(shape)
+    return None
+
+
+def _in_jax(eqn: Any) -> Callable[..., Any]:
+    params = dict(eqn.params)
+    if eqn.primitive.name == "conv_general_dilated":
+        params["preferred_element_type"] = None
+        return lambda x, kernel: eqn.primitive.bind(x, kernel.astype(x.dtype), **params)
+
+    def run(*values: Any) -> Any:
+        pairs = zip(values, eqn.invars, strict=True)
+        operands = [jnp.asarray(value, var.aval.dtype) for value, var in pairs]
+        return eqn.primitive.bind(*operands, **params)
+
+    return run
+
+
+def _is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.extended))
+
+
+def _is_float_cast(eqn: Any) -> bool:
+    avals = eqn.invars[0].aval, eqn.outvars[0].aval
+    return all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals)
+
+
+def _to_host(value: Any, dtype: Any) -> Any:
+    """Half precision is widened: it would drown the differences that matching looks for."""
+    if _is_key(dtype):
+        return value
+    is_half = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+    return np.asarray(value).astype(np.float32 if is_half else dtype, copy=False)
+
+
+def uses_half_precision(jaxpr: Any) -> bool:
+    """Whether anything in a jaxpr is computed in fewer than 32 bits."""
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        dtypes = [var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype")]
+        if any(dtype in (jnp.bfloat16, jnp.float16) for dtype in dtypes):
+            return True
+        if any(uses_half_precision(p) for p in eqn.params.values() if hasattr(p, "eqns")):
+            return True
+    return False

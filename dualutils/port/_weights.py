@@ -1,0 +1,92 @@
+"""Reading and writing single weights of either framework, without importing one."""
+
+import re
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from dualutils._core.backends import backend_of, framework_of, load_backend
+from dualutils._core.transfers import transfer_of
+from dualutils.port._views import Values
+
+_WRAPPER = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def is_torch_module(x: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.nn.Module)
+
+
+def is_nnx_module(x: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(x, nnx.Module)
+
+
+def unwrap(model: Any) -> Any:
+    """The model inside DDP, DataParallel and `torch.compile`."""
+    from torch import nn
+
+    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        return unwrap(model.module)
+    return unwrap(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def plain_name(name: str) -> str:
+    """A torch name without what `torch.compile` and activation checkpointing add to it."""
+    return _WRAPPER.sub("", name)
+
+
+def torch_tensors(model: Any) -> dict[str, Any]:
+    """Parameters and buffers by name. A tied tensor appears under each of its names."""
+    model, fsdp = unwrap(model), sys.modules.get("torch.distributed.fsdp")
+    for module in model.modules() if fsdp else ():
+        if fsdp and isinstance(module, fsdp.FSDPModule):
+            module.reshard()  # After a forward pass it may still show gathered copies.
+    named = [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]
+    return {plain_name(name): x for name, x in named}
+
+
+def whole(x: Any) -> Any:
+    """All of an array that may be spread over processes. That is collective."""
+    transfer = transfer_of(x)
+    return transfer.assemble([x])[0] if transfer.is_global(x) else x
+
+
+def read(x: Any) -> Values:
+    """An array on the host, without a copy where it is there already."""
+    return backend_of(x).to_numpy(whole(x))
+
+
+def dtype_of(x: Any) -> np.dtype[Any] | None:
+    """The NumPy dtype of a floating-point array, even an abstract one; None for anything else."""
+    name = str(getattr(x, "dtype", "")).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name)) if "float" in name else None
+
+
+def is_abstract(x: Any) -> bool:
+    return getattr(x, "is_meta", False) or type(x).__name__ == "ShapeDtypeStruct"
+
+
+def place_like(value: Values, like: Any) -> Any:
+    """`value`, which nothing else holds, as an array of the kind, device and sharding of `like`."""
+    if framework_of(like) == "torch":
+        tensor = load_backend("torch").adopt("weight", value)
+        if not hasattr(like, "device_mesh"):
+            return tensor if like.is_meta else tensor.to(like.device)
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+    if not hasattr(like, "sharding"):
+        return value
+    import jax
+
+    sharding = like.sharding if getattr(like, "committed", True) else None
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        assert sharding is not None
+        sharding = None if sharding.mesh.empty else sharding.spec  # The mesh that is now set.
+    return jax.device_put(value, sharding)
