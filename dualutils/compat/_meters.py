@@ -11,17 +11,21 @@ class RunningAverage:
         self._meter = Meter(window=1)
 
     def reset(self) -> None:
+        """Forget every value."""
         self._meter.reset()
 
     def update(self, val: float | Array, n: float | Array = 1) -> None:
+        """Add `val`, the mean of `n` samples. Each is a number or any backend's scalar."""
         self._meter.update(val, n)
 
     @property
     def sum(self) -> float:
+        """The sum of `val * n`."""
         return self._meter.total
 
     @property
     def count(self) -> float:
+        """The sum of `n`."""
         return self._meter.count
 
     def _latest(self) -> float:
@@ -33,6 +37,10 @@ class RunningAverage:
 
 class AverageMeter(RunningAverage):
     """The latest value, `val`, and the weighted mean, `avg`.
+
+    Args:
+        name: The start of its `str`.
+        fmt: The format of both numbers there, with its colon.
 
     >>> losses = AverageMeter("Loss", ":.2f")
     >>> losses.update(3.0, n=3)
@@ -47,10 +55,12 @@ class AverageMeter(RunningAverage):
 
     @property
     def val(self) -> float:
+        """The latest value."""
         return self._latest()
 
     @property
     def avg(self) -> float:
+        """The mean of all values, each weighted by its `n`."""
         return self._mean()
 
     def __str__(self) -> str:

@@ -14,7 +14,11 @@ _Item = TypeVar("_Item")
 
 
 class SmoothedValue(Meter):
-    """`fmt` may name `median`, `avg`, `global_avg`, `max` and `value`.
+    """A `monitor.Meter` under DeiT's names.
+
+    Args:
+        window_size: How many of the latest updates `median`, `avg` and `max` cover.
+        fmt: The format of its `str`. It may name `median`, `avg`, `global_avg`, `max` and `value`.
 
     >>> loss = SmoothedValue(window_size=1)
     >>> loss.update(3.0)
@@ -29,14 +33,17 @@ class SmoothedValue(Meter):
 
     @property
     def deque(self) -> collections.deque[float]:
+        """The values in the window, oldest first."""
         return self._window()
 
     @property
     def avg(self) -> float:
+        """The mean of the window."""
         return self.window_mean
 
     @property
     def global_avg(self) -> float:
+        """The mean of all values, each weighted by its `n`."""
         return self.mean
 
     def synchronize_between_processes(self) -> None:
@@ -51,6 +58,9 @@ class SmoothedValue(Meter):
 class MetricLogger:
     """A `SmoothedValue` for each name, in `meters` and as attributes.
 
+    Args:
+        delimiter: What separates the parts of a printed line.
+
     >>> logger = MetricLogger(delimiter="  ")
     >>> logger.update(loss=0.5, lr=0.1)
     >>> print(logger)
@@ -62,10 +72,12 @@ class MetricLogger:
         self.delimiter = delimiter
 
     def update(self, /, **kwargs: float | Array) -> None:
+        """Add each of `kwargs`, a number or any backend's scalar, to the meter of its name."""
         for name, value in kwargs.items():
             self.meters[name].update(value)
 
     def add_meter(self, name: str, meter: SmoothedValue) -> None:
+        """Keep the values called `name` in `meter`, which has a window and a format of its own."""
         validation.require_type("meter", meter, SmoothedValue)
         self.meters[name] = meter
 
@@ -76,7 +88,13 @@ class MetricLogger:
     def log_every(
         self, iterable: Iterable[_Item], print_freq: int, header: str | None = None
     ) -> Iterator[_Item]:
-        """Yield the items, printing a line at every `print_freq`th and the last, then the total."""
+        """Yield the items, printing the meters as it goes and the total time at the end.
+
+        Args:
+            iterable: The batches.
+            print_freq: A line is printed at every so many items, and at the last.
+            header: The start of each line.
+        """
         print_freq, header = validation.integer("print_freq", print_freq), header or ""
         pace, printed = Pace(length(iterable), window=20), True
         for index, item in enumerate(iterable):

@@ -12,7 +12,16 @@ from dualutils._core import validation
 
 
 class SparseSGD(torch.optim.Optimizer):
-    """torch's SGD. When skipping, an entry whose gradient is 0 keeps its value and its momentum.
+    """torch's SGD, for tables of which a batch uses only some entries.
+
+    Args:
+        params: The tensors to optimise, or dicts that describe groups of them.
+        lr: The learning rate.
+        momentum: As in `torch.optim.SGD`.
+        dampening: As in `torch.optim.SGD`.
+        weight_decay: Must be 0, as it would move every entry.
+        nesterov: As in `torch.optim.SGD`.
+        skip_update_zero_grad: Whether an entry whose gradient is 0 keeps its value and momentum.
 
     >>> table = torch.zeros(2, requires_grad=True)
     >>> optimizer = SparseSGD([table], lr=1, momentum=0.5, skip_update_zero_grad=True)
@@ -44,17 +53,25 @@ class SparseSGD(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        settings = self.defaults | param_group
-        if settings["weight_decay"] != 0:
-            raise ValueError(
-                f"weight_decay must be 0, got {settings['weight_decay']}: it would move every "
-                "entry. Add it to the loss with apply_weight_decay_data_parameters"
-            )
-        if settings["nesterov"] and (settings["momentum"] == 0 or settings["dampening"] != 0):
-            raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
+        """Add `param_group`, a dict of "params" and any settings of their own."""
+        _require_supported(self.defaults | param_group)
         super().add_param_group(param_group)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from a saved state.
+
+        Args:
+            state_dict: That of this class, or of `torch.optim.SGD`, as the original saves it. That
+                one does not say whether to skip, so each group stays as it is in this.
+        """
+        groups = [dict(group) for group in state_dict["param_groups"]]
+        for saved, own in zip(groups, self.param_groups, strict=False):
+            saved.setdefault("skip_update_zero_grad", own["skip_update_zero_grad"])
+            _require_supported(self.defaults | saved)
+        super().load_state_dict({**state_dict, "param_groups": groups})
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Move the parameters. A `closure` is called first, and its loss is returned."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
@@ -68,8 +85,9 @@ class SparseSGD(torch.optim.Optimizer):
         old = self.state[param].get("momentum_buffer")
         moved, buffers = param.clone(), [None if old is None else old.clone()]
         settings = {name: group[name] for name in ("lr", "momentum", "dampening", "nesterov")}
+        settings["maximize"] = group.get("maximize", False)  # From a loaded state of plain SGD.
         # The foreach kernels would write Nesterov's step into the gradient.
-        sgd([moved], [gradient], buffers, foreach=False, weight_decay=0, maximize=False, **settings)
+        sgd([moved], [gradient], buffers, foreach=False, weight_decay=0, **settings)
         (new,) = buffers
         if group["skip_update_zero_grad"]:
             idle = gradient == 0
@@ -78,3 +96,13 @@ class SparseSGD(torch.optim.Optimizer):
         param.copy_(moved)
         if new is not None:
             self.state[param]["momentum_buffer"] = new
+
+
+def _require_supported(settings: dict[str, Any]) -> None:
+    if settings["weight_decay"] != 0:
+        raise ValueError(
+            f"weight_decay must be 0, got {settings['weight_decay']}: it would move every "
+            "entry. Add it to the loss with apply_weight_decay_data_parameters"
+        )
+    if settings["nesterov"] and (settings["momentum"] == 0 or settings["dampening"] != 0):
+        raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")

@@ -13,7 +13,7 @@ from dualutils._core import trees, validation
 from dualutils._core.backends import backend_of
 from dualutils._core.files import StrPath
 from dualutils._core.types import Array
-from dualutils.compat import _torch
+from dualutils.compat import _imports, _torch
 from dualutils.generative._statistics import require_same_protocol
 from dualutils.monitor._logger import attach_handlers
 
@@ -27,6 +27,7 @@ __all__ = [
     "save_ckpt",
     "update_ema",
 ]
+__all__ += _imports.names()
 
 _GRID_SIDE = 16
 _INCEPTION_BATCH = 50
@@ -34,8 +35,16 @@ _INCEPTION_BATCH = 50
 _TOLERATED_GAP = 0.1
 
 
+def __getattr__(name: str) -> object:
+    return _imports.find(__name__, name)
+
+
 def create_logger(logging_dir: StrPath | None = None) -> logging.Logger:
-    """Send the root logger to the console and `log.txt`, on rank 0 only, and return a logger."""
+    """Send the root logger to the console, on rank 0 only, and return a logger.
+
+    Args:
+        logging_dir: A folder in which the lines also go to `log.txt`.
+    """
     root = logging.getLogger()
     attach_handlers(root, logging_dir)
     # Any earlier `logging.warning` adds a console handler, which would repeat lines on every rank.
@@ -47,7 +56,13 @@ def create_logger(logging_dir: StrPath | None = None) -> logging.Logger:
 
 
 def update_ema(ema_model: Any, model: Any, decay: float = 0.9999) -> None:
-    """Move the parameters of `ema_model` toward those of `model`, in place. Buffers stay."""
+    """Move an average's parameters toward a model's, in place. Buffers stay as they are.
+
+    Args:
+        ema_model: The torch module that holds the average.
+        model: The module being trained, which may be wrapped by DDP or `torch.compile`.
+        decay: The share of the average that is kept.
+    """
     torch, ema = _torch.import_torch(), du.ema.EMA(decay)
     averages, params = _torch.parameters(ema_model), _torch.parameters(model)
     trees.require_same_paths("model", trees.flatten(params), "ema_model", trees.flatten(averages))
@@ -69,12 +84,20 @@ def update_ema(ema_model: Any, model: Any, decay: float = 0.9999) -> None:
 
 
 def requires_grad(model: Any, flag: bool = True) -> None:
-    """Set the flag on all of a module's parameters."""
+    """Set `requires_grad` to `flag` on all parameters of the torch module `model`."""
     _torch.set_requires_grad(model, flag)
 
 
 def save_ckpt(args: Any, model: Any, ema: Any, opt: Any, checkpoint_path: StrPath) -> None:
-    """Write `args` and the states of `model` (unwrapped), `ema` and `opt`, atomically."""
+    """Write a `torch.save` file with the keys "args", "model", "ema" and "opt", atomically.
+
+    Args:
+        args: The run's settings, which are pickled whole.
+        model: The module being trained, wrapped or not.
+        ema: The module that holds the average.
+        opt: The optimiser.
+        checkpoint_path: The file.
+    """
     states = {"model": _torch.unwrap(model), "ema": ema, "opt": opt}
     checkpoint = {"args": args} | {name: owner.state_dict() for name, owner in states.items()}
     _torch.save(checkpoint, checkpoint_path)
@@ -88,13 +111,23 @@ def sample_image(
     set_train: bool = False,
     cond: bool = False,
 ) -> None:
-    """Save a 16 x 16 grid of samples. The model stays in evaluation mode unless `set_train`."""
+    """Save a 16 x 16 grid of samples.
+
+    Args:
+        args: Has `input_size`, the side S of an image.
+        model: A torch module that maps `(N, 3, S, S)` noise, and `(N,)` classes or None, to
+            `(N, 3, S, S)` images in [-1, 1].
+        device: Where the model runs.
+        image_path: The file.
+        set_train: Whether to leave the model in training mode, and not in evaluation mode.
+        cond: Whether to pass it random classes, below `args.num_classes`.
+    """
     images = _sample(args, model, device, [_GRID_SIDE**2], set_train, cond)
     du.generative.save_image_grid(images, image_path, columns=_GRID_SIDE, layout="NCHW")
 
 
 def num_to_groups(num: int, divisor: int) -> list[int]:
-    """The sizes of the batches that `num` samples make.
+    """The sizes of the batches that `num` samples make, at most `divisor` in each.
 
     >>> num_to_groups(10, 4)
     [4, 4, 2]
@@ -106,7 +139,21 @@ def num_to_groups(num: int, divisor: int) -> list[int]:
 def sample_fid(
     args: Any, model: Any, device: Any, rank: int, set_train: bool = False, cond: bool = False
 ) -> Array:
-    """This rank's share of `args.eval_samples`. Ranks differ even if they have one seed."""
+    """Draw this rank's share of the samples for an FID.
+
+    Args:
+        args: Has `eval_samples` for all ranks, `eval_batch_size`, and `input_size`, the side S.
+        model: A torch module that maps `(N, 3, S, S)` noise, and `(N,)` classes or None, to
+            `(N, 3, S, S)` images in [-1, 1].
+        device: Where the model runs.
+        rank: This process's rank. Ranks draw different samples even if they have one seed, and on
+            each, torch's generator ends where drawing the noise from it would leave it.
+        set_train: Whether to leave the model in training mode, and not in evaluation mode.
+        cond: Whether to pass it random classes, below `args.num_classes`.
+
+    Returns:
+        `(eval_samples / world_size, 3, S, S)` images.
+    """
     torch, processes = _torch.import_torch(), du.distributed.world_size()
     share, left_over = divmod(validation.integer("args.eval_samples", args.eval_samples), processes)
     if left_over:
@@ -116,7 +163,8 @@ def sample_fid(
     sizes = num_to_groups(share, validation.integer("args.eval_batch_size", args.eval_batch_size))
     generator = None
     if rank != 0:
-        generator = torch.Generator().manual_seed(int(torch.randint(2**62, ())) + rank)
+        generator = torch.Generator().set_state(torch.get_rng_state())
+        generator.manual_seed(int(torch.randint(2**62, (), generator=generator)) + rank)
     return _sample(args, model.to(device), device, sizes, set_train, cond, generator)
 
 
@@ -131,9 +179,15 @@ def _sample(
 ) -> Array:
     torch = _torch.import_torch()
 
+    def draw(size: int, source: Any) -> tuple[Array, Array]:
+        z = torch.randn(size, 3, args.input_size, args.input_size, generator=source)
+        return z, torch.randint(args.num_classes, (size,), generator=source) if cond else None
+
     def batch(size: int) -> Array:
-        z = torch.randn(size, 3, args.input_size, args.input_size, generator=generator)
-        c = torch.randint(args.num_classes, (size,), generator=generator) if cond else None
+        # Always drawn, so that later training gets the random numbers that it got in the original.
+        z, c = draw(size, None)
+        if generator is not None:
+            z, c = draw(size, generator)
         return model(z.to(device), None if c is None else c.to(device))
 
     model.eval()
@@ -146,7 +200,13 @@ def _sample(
 
 
 def compute_fid_is(args: Any, all_images: Iterable[Array], rank: int) -> tuple[float, float]:
-    """The FID against `args.stat_path` and the Inception Score, of NCHW batches in [-1, 1]."""
+    """The FID and the Inception Score, in that order.
+
+    Args:
+        args: Has `stat_path`, an `.npz` file with the real images' statistics.
+        all_images: `(N, 3, H, W)` batches in [-1, 1].
+        rank: This process's rank. Rank 0 shows its progress.
+    """
     generative = du.generative
     reference = generative.load_statistics(args.stat_path)
     network, probabilities = generative.Inception(), []

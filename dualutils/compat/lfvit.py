@@ -9,7 +9,8 @@ from typing import Any
 import dualutils as du
 from dualutils._core import processes, validation
 from dualutils._core.types import Array
-from dualutils.compat import _torch
+from dualutils.compat import _imports, _torch
+from dualutils.compat._labels import as_class_ids
 from dualutils.compat._meters import RunningAverage
 from dualutils.compat._metric_logger import MetricLogger, SmoothedValue
 from dualutils.distributed import _launch
@@ -33,8 +34,13 @@ __all__ = [
     "setup_for_distributed",
     "smooth_loss",
 ]
+__all__ += _imports.names()
 
 _TIMEOUT_SECONDS = 1800  # Long enough for one rank to evaluate while the others wait.
+
+
+def __getattr__(name: str) -> object:
+    return _imports.find(__name__, name)
 
 
 class AverageMeter(RunningAverage):
@@ -42,15 +48,17 @@ class AverageMeter(RunningAverage):
 
     @property
     def value(self) -> float:
+        """The latest value."""
         return self._latest()
 
     @property
     def ave(self) -> float:
+        """The mean of all values, each weighted by its `n`."""
         return self._mean()
 
 
 def _load_checkpoint_for_ema(model_ema: Any, checkpoint: Any) -> None:
-    """Hand a loaded checkpoint to timm's `ModelEma`, which only reads files."""
+    """Hand a loaded `checkpoint` to `model_ema`, timm's `ModelEma`, which only reads files."""
     file = io.BytesIO()
     _torch.save(checkpoint, file)
     file.seek(0)
@@ -91,48 +99,73 @@ def is_main_process() -> bool:
 
 
 def save_on_master(*args: Any, **kwargs: Any) -> None:
-    """`torch.save` on rank 0. A path is written atomically."""
+    """Pass `args` and `kwargs` to `torch.save`, on rank 0. A path is written atomically."""
     if is_main_process():
         _torch.save(*args, **kwargs)
 
 
 def init_distributed_mode(args: Any) -> None:
-    """Under torchrun or SLURM, start torch's group at `args.dist_url` and describe it in `args`."""
-    launch = _launch.read_launch()
+    """Under torchrun or SLURM, start torch's group, and silence `print` on all ranks but 0.
+
+    Args:
+        args: Has `dist_url`, where the processes meet; "env://" is `MASTER_ADDR` and `MASTER_PORT`.
+            It gets `distributed`, and in a job `rank`, `world_size`, `gpu` and `dist_backend`.
+    """
+    url = getattr(args, "dist_url", "env://")
+    launch = _launch.read_launch(None if url == "env://" else url)
     if launch is None:
         print("Not using distributed mode")
         args.distributed = False
         return
     cuda, group = _torch.import_torch().cuda, processes.group_of("torch")
     if not group.is_running():
-        url = launch.url if args.dist_url == "env://" else args.dist_url
-        group.start(launch.rank, launch.size, launch.local_rank, url, _TIMEOUT_SECONDS)
+        group.start(launch.rank, launch.size, launch.local_rank, launch.url, _TIMEOUT_SECONDS)
     args.rank, args.world_size, args.distributed = launch.rank, launch.size, True
     args.gpu = cuda.current_device() if cuda.is_available() else launch.local_rank
     args.dist_backend = "nccl" if cuda.is_available() else "gloo"
-    print(f"| distributed init (rank {args.rank}): {args.dist_url}", flush=True)
+    print(f"| distributed init (rank {args.rank}): {url}", flush=True)
     du.distributed.barrier()
     setup_for_distributed(args.rank == 0)
 
 
 def accuracy(output: Array, target: Array, topk: Sequence[int] = (1,)) -> Array:
-    """1.0 for each sample whose label is among its `topk[0]` highest logits, else 0.0.
+    """`(N,)` floats: 1.0 for each sample whose label is among its highest logits, else 0.0.
+
+    Args:
+        output: `(N, C)` logits.
+        target: `(N,)` or `(N, 1)` classes, as integers, floats or booleans.
+        topk: Its first entry says how many logits count as the highest.
 
     >>> accuracy([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]], [2, 2], topk=(2,)).tolist()
     [1.0, 0.0]
     """
-    return du.asarray(du.metrics.topk_correct(output, target, topk[0]), dtype="float32")
+    correct = du.metrics.topk_correct(output, as_class_ids("target", target), topk[0])
+    return du.asarray(correct, dtype="float32")
 
 
 def batch_index_select(x: Array, idx: Array) -> Array:
-    """Each sample's own tokens: `(B, N)` or `(B, N, C)` by `(B, K)` indices."""
+    """Each sample's own tokens, `(B, K)` or `(B, K, C)`.
+
+    Args:
+        x: `(B, N)` or `(B, N, C)`.
+        idx: `(B, K)` indices, in [0, N).
+    """
     return du.tokens.take(x, idx)
 
 
 def get_index(
     idx: Array, image_size: int = 224, patch_size1: int = 32, patch_size2: int = 16
 ) -> Array:
-    """The patches of `patch_size2` that cover the cells `idx` of `patch_size1`.
+    """The fine patches that cover some coarse cells.
+
+    Args:
+        idx: `(B, K)` coarse cells.
+        image_size: The image's side, in pixels.
+        patch_size1: A coarse cell's side, which divides the image's.
+        patch_size2: A fine patch's side, which divides a cell's.
+
+    Returns:
+        `(B, K * (patch_size1 / patch_size2)**2)` indices, in the order of `tokens.fine_indices`.
 
     >>> get_index([[8]]).tolist()
     [[30, 31, 44, 45]]
@@ -154,12 +187,20 @@ def _grid_and_ratio(image_size: int, coarse: int, fine: int) -> tuple[int, int]:
 
 
 def smooth_loss(disp: Array) -> Array:
-    """See `tokens.smoothness_loss`."""
+    """The `(B, C)` result of `tokens.smoothness_loss` for the `(B, A, C, H, W)` maps `disp`."""
     return du.tokens.smoothness_loss(disp)
 
 
 def generate(num: int, edge: int) -> tuple[list[Array], list[Array]]:
-    """The cells inside and outside each `edge` x `edge` window of a `num` x `num` grid."""
+    """The cells inside and outside each square window of a square grid.
+
+    Args:
+        num: The grid's side.
+        edge: The window's side.
+
+    Returns:
+        Two lists with a tensor for each window: `(edge**2,)`, and `(num**2 - edge**2,)`.
+    """
     inside, outside = du.convert(du.tokens.regions(num, edge), "torch")
     return list(inside), list(outside)
 
@@ -173,9 +214,19 @@ def block_information(
     patch_size1: int = 32,
     patch_size2: int = 16,
 ) -> tuple[Array, Array]:
-    """The fine indices of the cells kept from the most attended region, and the other tokens.
+    """Choose the cells to refine, from the most attended region.
 
-    `x` starts with one class token.
+    Args:
+        batch_cls_attn: `(B, N)`: the class token's attention to each coarse cell.
+        x: `(B, 1 + N, C)` coarse tokens, the class token first.
+        alpha: The share of the region to keep, in (0, 1]. That is K cells, rounded up.
+        region_size: The region's side, in cells.
+        image_size: The image's side, in pixels.
+        patch_size1: A coarse cell's side, which divides the image's.
+        patch_size2: A fine patch's side, which divides a cell's.
+
+    Returns:
+        The kept cells' fine indices, as from `get_index`, and the `(B, N - K, C)` other tokens.
     """
     grid, ratio = _grid_and_ratio(image_size, patch_size1, patch_size2)
     cells = validation.integer("region_size", region_size) ** 2

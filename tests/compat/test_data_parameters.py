@@ -1,9 +1,7 @@
 import copy
 import json
 import math
-import sys
 from argparse import Namespace
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -169,11 +167,40 @@ def test_an_existing_folder_is_erased_only_on_restart(args, name, tmp_path):
     assert list(folder.iterdir()) == []
 
 
-def test_logging_needs_a_folder_and_sets_up_the_scripts_own_logger(args, monkeypatch):
+def test_restart_says_what_it_deletes(args, capsys):
+    utils.generate_save_dir(args)
+    utils.generate_log_dir(args)
+    assert capsys.readouterr().out == ""
+    args.restart = True
+    utils.generate_save_dir(args)
+    utils.generate_log_dir(args)
+    lines = capsys.readouterr().out.splitlines()
+    for line, folder in zip(lines, (args.save_dir, args.log_dir), strict=True):
+        assert line.startswith("Deleting")
+        assert folder in line
+
+
+@pytest.mark.parametrize(("skip", "expected"), [(True, [-2.5, -1]), (False, [-2.5, -1.5])])
+def test_sparse_sgd_goes_on_from_the_state_of_plain_sgd(skip, expected):
+    table = torch.zeros(2, requires_grad=True)
+    plain = torch.optim.SGD([table], lr=1, momentum=0.5)
+    table.grad = torch.ones(2)
+    plain.step()
+    optimizer, saved = utils.SparseSGD([table], skip_update_zero_grad=skip), plain.state_dict()
+    optimizer.load_state_dict(saved)
+    table.grad = torch.tensor([1.0, 0.0])
+    optimizer.step()
+    assert table.tolist() == expected
+    assert "skip_update_zero_grad" not in saved["param_groups"][0]
+    with pytest.raises(ValueError, match="weight_decay must be 0"):
+        optimizer.load_state_dict(torch.optim.SGD([table], weight_decay=0.1).state_dict())
+
+
+def test_logging_needs_one_folder(args):
     with pytest.raises(RuntimeError, match="generate_log_dir"):
         utils.log_value("x", 1.0, 0)
-    theirs = mock.Mock(**{"configure.side_effect": [ValueError("already configured"), None]})
-    monkeypatch.setitem(sys.modules, "tensorboard_logger", theirs)
-    utils.generate_log_dir(args)
-    configure = mock.call.configure(args.log_dir)
-    assert theirs.mock_calls == [configure, mock.call.unconfigure(), configure]
+    utils.configure(args.log_dir, flush_secs=10)
+    with pytest.raises(ValueError, match="already configured"):
+        utils.configure(args.save_dir)
+    with pytest.raises(ValueError, match=r"one more edge than counts, got lengths \[2, 2\]"):
+        utils.log_histogram("x", ([0, 1], [3, 4]))

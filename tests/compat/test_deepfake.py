@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import dualutils as du
+from dualutils.compat import data_parameters, lfvit
 from dualutils.compat import deepfake as utils
 
 
@@ -42,6 +43,35 @@ def test_array_functions(eager):
     rows = [logits[2], logits[0]]
     eager.check(utils.gather_tensor(rows), [[0, 1], [2, 0]])
     assert type(utils.gather_tensor(rows, dist_=False, to_numpy=True)) is np.ndarray
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool"])
+def test_labels_may_be_floats_or_booleans(eager, dtype):
+    logits = eager.array([[2.0, 0.0], [0.0, 1.0], [0.0, 1.0], [0.0, 1.0]])
+    for labels in (eager.array([0, 0, 1, 1], dtype), [0.0, 0.0, 1.0, 1.0]):
+        eager.check(utils.ACC(logits, labels), 0.75)
+        assert utils.compute_metrics(logits, labels) == (0.75, 0.5, 1.0, 2, 2)
+        eager.check(lfvit.accuracy(logits, labels), [1, 0, 1, 1])
+        eager.check(data_parameters.compute_topk_accuracy(logits, labels)[0], [75])
+
+
+def test_a_label_between_classes_raises_on_the_host(eager):
+    with pytest.raises(ValueError, match=r"y must hold the numbers of classes, got 0\.9"):
+        utils.ACC(eager.array(np.eye(2)), eager.array([0, 0.9]))
+
+
+def test_a_traced_label_between_classes_is_wrong(traced):
+    logits, labels = traced.array([[1.0, 0.0]] * 4), traced.array([0, 0.1, math.nan, 1])
+    traced.check(traced(utils.ACC, logits, labels), 0.25)
+
+
+def test_an_average_has_the_original_s_attributes():
+    average = utils.dist_average(3)
+    assert (average.rank, average.local_rank, average.world_size) == (0, 3, 1)
+    assert (average.count, average.acc) == (0, 0)
+    average.step(torch.tensor(1.5))
+    average.step(2)
+    assert (average.get(), average.count, average.acc.item()) == (1.75, 2, 3.5)
 
 
 def test_cont_grad(autodiff):

@@ -145,6 +145,18 @@ def test_sample_fid_differs_by_rank_and_repeats_by_seed():
     assert len(torch.cat([first, sample(1), sample(2)]).unique(dim=0)) == 30
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_sample_fid_leaves_the_generator_where_drawing_the_noise_would(rank):
+    model = Generator()
+    torch.manual_seed(0)
+    for size in (4, 4, 2):
+        torch.randn(size, 3, 4, 4), torch.randint(0, 5, (size,))
+    expected = torch.get_rng_state()
+    torch.manual_seed(0)
+    utils.sample_fid(make_args(), model, "cpu", rank, cond=True)
+    assert torch.equal(torch.get_rng_state(), expected)
+
+
 def test_num_to_groups():
     assert [utils.num_to_groups(n, 4) for n in (0, 3, 8, 10)] == [[], [3], [4, 4], [4, 4, 2]]
     with pytest.raises(ValueError, match="divisor"):

@@ -27,7 +27,7 @@ def script(folder):
 
     logger, average, alone = (
         lfvit.MetricLogger(),
-        deepfake.dist_average(rank),
+        deepfake.dist_average(7),
         lfvit.SmoothedValue(),
     )
     values = [torch.tensor(value) for value in [[1.0, 1.0, 1.0], [5.0]][rank]]
@@ -41,6 +41,7 @@ def script(folder):
         alone.synchronize_between_processes()
         means = logger.a.global_avg, logger.b.global_avg, alone.global_avg, average.get()
         found["means"].append([*means, logger.a.count, alone.total])
+    found["average"] = [average.rank, average.world_size, average.count, average.acc]
     found["gathered"] = deepfake.gather_tensor(values, to_numpy=True).tolist()
     found["kept"] = deepfake.gather_tensor(values, dist_=False).tolist()
 
@@ -76,18 +77,25 @@ def test_two_processes(tmp_path):
         assert found["started"] is found["ema"] is found["ended"] is True
         assert found["means"] == [[2, 20, 2, 2, 4, 8]] * 2
         assert (found["gathered"], found["kept"]) == ([1, 1, 1, 5], [[1, 1, 1], [5]][rank])
+        assert found["average"] == [[0, 2, 3, 3], [1, 2, 1, 5]][rank]
         samples |= set(found["samples"])
     assert len(samples) == 6
     assert {path.name for path in tmp_path.iterdir()} == {"0.pt", "get.pt", "log.txt"}
     assert list(torch.load(tmp_path / "get.pt")["model"]) == ["weight", "bias"]
 
 
-def test_slurm_meets_at_dist_url():
-    def slurm(rank, size, port):
-        job = {"SLURM_JOB_ID": 1, "SLURM_JOB_NUM_NODES": 1, "SLURM_NTASKS": size}
-        # Ports that differ, so that the ranks can meet only at dist_url.
-        return {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "MASTER_PORT": port + rank, **job}
+def slurm(rank, size, port):
+    job = {"SLURM_JOB_ID": 1, "SLURM_JOB_NUM_NODES": 1, "SLURM_NTASKS": size}
+    # Ports that differ, so that the ranks can meet only at dist_url.
+    return {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "MASTER_PORT": port + rank, **job}
 
+
+def without_an_address(rank, size, port):
+    return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size}
+
+
+@pytest.mark.parametrize("launcher", [slurm, without_an_address])
+def test_ranks_meet_at_dist_url(launcher):
     code = f"""
 from argparse import Namespace
 from dualutils.compat import lfvit, vir
@@ -95,7 +103,7 @@ lfvit.init_distributed_mode(args := Namespace(dist_url="tcp://127.0.0.1:{free_po
 print(args.rank, lfvit.get_rank(), lfvit.get_world_size(), force=True)
 vir.cleanup()
 """
-    outcomes = start_ranks(2, ["-c", code], launcher=slurm, CUDA_VISIBLE_DEVICES="")
+    outcomes = start_ranks(2, ["-c", code], launcher=launcher, CUDA_VISIBLE_DEVICES="")
     for rank, (status, output) in enumerate(outcomes):
         assert (status, f"{rank} {rank} 2" in output.splitlines()) == (0, True), output
 
@@ -121,11 +129,35 @@ for call in (vir.seed_torch, lambda: data_parameters.SparseSGD):
     )
 
 
+def test_a_star_import_without_torch_gives_the_rest():
+    script = """
+import sys
+sys.modules["torch"] = None
+from dualutils.compat.vir import *
+from dualutils.compat import vir
+print(np.__name__, os.__name__, "nn" in globals(), hasattr(vir, "torch"))
+"""
+    assert run_python("-c", script).split() == ["numpy", "os", "False", "False"]
+
+
+@pytest.mark.parametrize("module", compat.__all__)
+def test_a_star_import_gives_the_original_s_imports(module):
+    import torch
+
+    found = {}
+    exec(f"from dualutils.compat.{module} import *", found)
+    assert (found["np"].__name__, found["os"].__name__, found["torch"]) == ("numpy", "os", torch)
+    assert (found["nn"], found["F"]) == (torch.nn, torch.nn.functional)
+    assert found["dist"] is torch.distributed
+    assert not hasattr(getattr(compat, module), "jnp")
+
+
 @pytest.mark.parametrize("module", compat.__all__)
 def test_the_manual_has_a_row_for_every_name(module):
     page = (ROOT / "docs" / "compat.md").read_text()
     rows = re.findall(rf"^\| `{module}` \| (.*?) \|", page, re.MULTILINE)
-    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(getattr(compat, module).__all__)
+    own = set(getattr(compat, module).__all__) - {"np", "os", "torch", "nn", "F", "dist"}
+    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(own)
 
 
 if __name__ == "__main__":

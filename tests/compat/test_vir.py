@@ -1,5 +1,6 @@
 import io
 import logging
+import os
 import pickle
 import random
 from argparse import Namespace
@@ -78,6 +79,7 @@ def test_seeding():
     first = draw()
     utils.seed_torch(5)
     assert draw() == first
+    assert os.environ["PYTHONHASHSEED"] == "5"
     assert (torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark) == (True, False)
     assert not torch.are_deterministic_algorithms_enabled()
     utils.worker_init_fn(2)
@@ -139,3 +141,8 @@ def test_get_lds_kernel_window(inputs, expected):
     )
     assert {type(window), *map(type, window)} == {list, float}
     assert window == pytest.approx(expected["window"], rel=1e-4)
+
+
+def test_the_parent_project_passes_no_bins():
+    window = utils.get_lds_kernel_window("gaussian", 5, 2)
+    assert window == utils.get_lds_kernel_window("gaussian", 5, 2, 1)
