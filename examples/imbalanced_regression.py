@@ -11,7 +11,7 @@ import csv
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -27,6 +27,8 @@ GROUPS = ("all", "many", "medium", "few")
 WIDTH, BATCH_SIZE, LEARNING_RATE = 64, 128, 3e-3
 
 Floats = NDArray[np.float32]
+# Where FDS gets its statistics: the paper's pass after each epoch, or the training steps.
+Smoothing = Literal["pass", "online"] | None
 
 
 class Task(NamedTuple):
@@ -62,7 +64,7 @@ def batches(task: Task, weights: Floats, rng: np.random.Generator) -> Iterator[l
         yield [task.inputs[rows], task.labels[rows], weights[rows]]
 
 
-def train_torch(task: Task, weights: Floats, smooth: bool, epochs: int, seed: int) -> Floats:
+def train_torch(task: Task, weights: Floats, smooth: Smoothing, epochs: int, seed: int) -> Floats:
     import torch
     from torch import Tensor, nn
 
@@ -73,7 +75,7 @@ def train_torch(task: Task, weights: Floats, smooth: bool, epochs: int, seed: in
             super().__init__()
             first = nn.Linear(task.inputs.shape[1], WIDTH)
             self.body = nn.Sequential(first, nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU())
-            self.fds = FDSLayer(FDS, WIDTH)
+            self.fds = FDSLayer(FDS, WIDTH, online=smooth == "online")
             self.head = nn.Linear(WIDTH, 1)
 
         def forward(self, inputs: Tensor, labels: Tensor | None = None) -> Any:
@@ -89,12 +91,16 @@ def train_torch(task: Task, weights: Floats, smooth: bool, epochs: int, seed: in
             optimizer.zero_grad()
             du.imbalance.weighted_loss(model(inputs, labels), labels, batch_weights).backward()
             optimizer.step()
-        model.fds.end_epoch()
+        if smooth == "pass":
+            with model.fds.statistics_pass():
+                model(torch.from_numpy(task.inputs), torch.from_numpy(task.labels))
+        elif smooth == "online":
+            model.fds.end_epoch()
     model.eval()
     return du.to_numpy(model(torch.from_numpy(task.test_inputs)))[:, 0]
 
 
-def train_jax(task: Task, weights: Floats, smooth: bool, epochs: int, seed: int) -> Floats:
+def train_jax(task: Task, weights: Floats, smooth: Smoothing, epochs: int, seed: int) -> Floats:
     import optax
     from flax import nnx
 
@@ -106,7 +112,7 @@ def train_jax(task: Task, weights: Floats, smooth: bool, epochs: int, seed: int)
             self.body = nnx.Sequential(
                 first, nnx.relu, nnx.Linear(WIDTH, WIDTH, rngs=rngs), nnx.relu
             )
-            self.fds = FDSLayer(FDS, WIDTH)
+            self.fds = FDSLayer(FDS, WIDTH, online=smooth == "online")
             self.head = nnx.Linear(WIDTH, 1, rngs=rngs)
 
         def __call__(self, inputs: Any, labels: Any = None) -> Any:
@@ -125,7 +131,11 @@ def train_jax(task: Task, weights: Floats, smooth: bool, epochs: int, seed: int)
     for _ in range(epochs):
         for batch in batches(task, weights, rng):
             step(model, optimizer, *batch)
-        model.fds.end_epoch()
+        if smooth == "pass":
+            with model.fds.statistics_pass():
+                model(task.inputs, task.labels)
+        elif smooth == "online":
+            model.fds.end_epoch()
     model.eval()
     return du.to_numpy(model(task.test_inputs))[:, 0]
 
@@ -138,8 +148,9 @@ def run(method: str, seed: int, arguments: argparse.Namespace) -> Outcome:
             task.labels, EDGES, reweight=arguments.reweight, window=WINDOW
         )
     train = {"torch": train_torch, "jax": train_jax}[arguments.backend]
+    smooth = arguments.statistics if "FDS" in method else None
     start = time.perf_counter()
-    predictions = train(task, du.to_numpy(weights), "FDS" in method, arguments.epochs, seed)
+    predictions = train(task, du.to_numpy(weights), smooth, arguments.epochs, seed)
     return Outcome(task, predictions, time.perf_counter() - start)
 
 
@@ -180,6 +191,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", choices=["torch", "jax"], default="torch")
     parser.add_argument("--reweight", choices=["sqrt_inv", "inverse"], default="sqrt_inv")
+    parser.add_argument("--statistics", choices=["pass", "online"], default="pass", help="for FDS")
     parser.add_argument("--epochs", type=int, default=60)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=Path("outputs/imbalanced_regression"))
