@@ -1,5 +1,6 @@
-"""A donated curriculum step with its backward pass, against plain cross-entropy."""
+"""A donated curriculum step with its backward pass, and the audit, against plain cross-entropy."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -27,9 +28,13 @@ def inputs(backend: str, device: str, instances: int, size: int = BATCH) -> Any:
     return logits, labels, itertools.cycle(indices)
 
 
-def curriculum_step(backend: str, device: str, instances: int, size: int = BATCH) -> Call:
+def curriculum_step(
+    backend: str, device: str, instances: int, size: int = BATCH, *, by_class: bool = False
+) -> Call:
     logits, labels, indices = inputs(backend, device, instances, size)
-    curriculum = du.curriculum.DataParameters(num_classes=CLASSES, num_instances=instances)
+    curriculum = du.curriculum.DataParameters.for_run(instances, batch_size=size, epochs=90)
+    if by_class:
+        curriculum = du.curriculum.DataParameters(num_classes=CLASSES, num_instances=instances)
     state = curriculum.init(like=logits)
 
     def loss_of(logits: Any, state: Any, labels: Any, indices: Any) -> Any:
@@ -49,6 +54,22 @@ def curriculum_step(backend: str, device: str, instances: int, size: int = BATCH
     return on_torch if backend == "torch" else on_jax
 
 
+def audit_step(backend: str, device: str, instances: int) -> Call:
+    logits, labels, indices = inputs(backend, device, instances)
+    audit = du.curriculum.LabelAudit(instances)
+    state = audit.init(like=logits)
+    update = functools.partial(audit.update, donate=True)
+    if backend == "jax":
+        update = jax.jit(audit.update, donate_argnums=0)
+
+    def step() -> Any:
+        nonlocal state
+        state = update(state, logits, labels, next(indices))
+        return state
+
+    return step
+
+
 def cross_entropy_step(backend: str, device: str) -> Call:
     logits, labels, _ = inputs(backend, device, 1)
     if backend == "torch":
@@ -63,18 +84,34 @@ def cross_entropy_step(backend: str, device: str) -> Call:
 
 def rows(device: str) -> Iterator[Row]:
     for backend in ("torch", "jax"):
+        plain = {"cross-entropy": cross_entropy_step(backend, device)}
         yield compare(
-            "Curriculum step + backward, 256 x 1000, 1.28M instances",
+            "Curriculum (for_run) step + backward, 256 x 1000, 1.28M instances",
             backend,
             curriculum_step(backend, device, 1_280_000),
-            {"cross-entropy": cross_entropy_step(backend, device)},
+            plain,
             tenfold=curriculum_step(backend, device, 1_280_000, 10 * BATCH),
-            at_most=4.5,
+            at_most=2.5,
         )
         yield compare(
-            "Curriculum step + backward, 12.8M instances",
+            "The same with class temperatures too",
             backend,
-            curriculum_step(backend, device, 12_800_000),
-            {"with 50,000": curriculum_step(backend, device, 50_000)},
-            at_most=1.3,
+            curriculum_step(backend, device, 1_280_000, by_class=True),
+            plain,
+            at_most=2.5,
         )
+        yield compare(
+            "LabelAudit.update, 256 x 1000, 1.28M instances",
+            backend,
+            audit_step(backend, device, 1_280_000),
+            plain,
+            at_most=1,
+        )
+        for name, step in (("Curriculum step", curriculum_step), ("LabelAudit.update", audit_step)):
+            yield compare(
+                f"{name}, 12.8M instances",
+                backend,
+                step(backend, device, 12_800_000),
+                {"with 50,000": step(backend, device, 50_000)},
+                at_most=1.3,
+            )

@@ -20,11 +20,16 @@ def cross_entropy(logits: Any, temperature: Any, labels: Any) -> tuple[Any, Any]
 
 
 def label_and_rival(logits: Any, labels: Any) -> tuple[Any, Any]:
-    log_p, rows = log_softmax(logits), np.arange(len(labels))
+    return take_label_and_rival(log_softmax(logits), labels)
+
+
+def take_label_and_rival(log_p: Any, labels: Any) -> tuple[Any, Any]:
+    """`label_and_rival` from log probabilities, which it overwrites."""
+    rows = np.arange(len(labels))
     at_label = log_p[rows, labels]
     log_p[rows, labels] = -np.inf
     rivals = log_p.argmax(axis=-1)
-    return np.stack([at_label, log_p[rows, rivals]], -1), np.stack([labels, rivals], -1)
+    return np.array([at_label, log_p[rows, rivals]]).T, np.array([labels, rivals]).T
 
 
 def max_rows(table: Any, ids: Any, rows: Any) -> Any:

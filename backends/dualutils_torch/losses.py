@@ -1,12 +1,17 @@
-"""Kernels on a batch of logits; `dualutils._core.protocol.losses` has the hooks."""
+"""Kernels on a batch of logits; `dualutils._core.protocol.losses` has the hooks.
+
+On the CPU, work on one value for each row goes through NumPy views, at a fraction of torch's cost.
+"""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import functional
 
+from dualutils_numpy import losses as host
 from dualutils_torch.arrays import can_branch_on
 from dualutils_torch.rows import add_rows
 
@@ -21,11 +26,10 @@ def log_softmax(x: Tensor) -> Tensor:
 
 
 def cross_entropy(logits: Tensor, temperature: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    temperature = temperature[:, None]
     if can_branch_on(logits) and logits.numel() >= _FUSE_FROM and forward_ad._current_level < 0:
-        fused: tuple[Tensor, Tensor] = _OneExponential.apply(logits, temperature, labels[:, None])
+        fused: tuple[Tensor, Tensor] = _OneExponential.apply(logits, temperature, labels)
         return fused
-    log_p = torch.log_softmax(logits / temperature, -1)
+    log_p = torch.log_softmax(logits / temperature[:, None], -1)
     fixed = log_p.detach()
     return functional.nll_loss(log_p, labels, reduction="none"), fixed.exp().mul_(fixed).nansum(-1)
 
@@ -37,17 +41,22 @@ class _OneExponential(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, temperature: Tensor, labels: Tensor
     ) -> tuple[Tensor, Tensor]:
-        shifted = torch.sub(logits, logits.amax(-1, keepdim=True)).to(
-            torch.promote_types(logits.dtype, temperature.dtype)
-        )
-        p = shifted.div_(temperature).softmax(-1)
-        log_top = p.amax(-1).log_()  # log p = shifted + log_top, even where p underflows.
-        losses = shifted.gather(-1, labels)[:, 0].add(log_top).neg_()
-        negentropy = shifted.mul_(p).nansum(-1).add_(log_top)
+        temperature = temperature.unsqueeze(1)
+        scaled = logits / temperature
+        p = scaled.softmax(-1)
+        at_label = np.arange(len(labels)), labels.numpy()
+        scaled_label, p_label = scaled.numpy()[at_label], p.numpy()[at_label]
+        with np.errstate(all="ignore"):
+            losses = -np.log(p_label)
+            if not (exact := p_label > 1e-30).all():  # `p` has underflowed.
+                log_total = scaled[torch.from_numpy(~exact)].logsumexp(-1).numpy()
+                losses[~exact] = log_total - scaled_label[~exact]
+            negentropy = scaled.mul_(p).nansum(-1).numpy() - scaled_label - losses
+        results = torch.from_numpy(losses), torch.from_numpy(negentropy)
         ctx.save_for_backward(logits, temperature, labels, p)
-        ctx.mark_non_differentiable(negentropy)
+        ctx.mark_non_differentiable(results[1])
         ctx.set_materialize_grads(False)
-        return losses, negentropy
+        return results
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, None, None]:
@@ -56,25 +65,23 @@ class _OneExponential(torch.autograd.Function):
         logits, temperature, labels, p = ctx.saved_tensors
         if torch.is_grad_enabled():  # A second derivative needs `p` as a function of the logits.
             p = (logits / temperature).softmax(-1)
-        weight = gradient[:, None] / temperature
-        return (p * weight).scatter_add_(-1, labels, -weight), None, None
+        weight = gradient.unsqueeze(1) / temperature
+        return (p * weight).scatter_add_(-1, labels.unsqueeze(1), -weight), None, None
 
 
 def label_and_rival(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    log_p, labels = torch.log_softmax(logits.detach(), -1), labels[:, None]
-    at_label = log_p.gather(-1, labels)
-    log_p.scatter_(-1, labels, -torch.inf)
+    log_p = torch.log_softmax(logits.detach(), -1)
     if can_branch_on(log_p):
-        # NumPy's argmax is vectorised, and five times as fast.
-        rivals = torch.from_numpy(log_p.numpy().argmax(-1, keepdims=True))
-        best = log_p.gather(-1, rivals)
-    else:
-        best, rivals = log_p.max(-1, keepdim=True)
+        values, ids = host.take_label_and_rival(log_p.numpy(), labels.numpy())
+        return torch.from_numpy(values), torch.from_numpy(ids)
+    labels = labels[:, None]
+    at_label = log_p.gather(-1, labels)
+    best, rivals = log_p.scatter_(-1, labels, -torch.inf).max(-1, keepdim=True)
     return torch.cat([at_label, best], -1), torch.cat([labels, rivals], -1)
 
 
 def max_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    return table.scatter_reduce_(0, ids[:, None].expand_as(rows), rows, "amax")
+    return table.scatter_reduce_(0, ids.unsqueeze(1).expand_as(rows), rows, "amax")
 
 
 def descend_rows(
@@ -87,6 +94,12 @@ def descend_rows(
     bounds: tuple[float, float] | None,
 ) -> tuple[Tensor, Tensor]:
     values, velocity = tables
+    if can_branch_on(gradient) and values.dtype == velocity.dtype == torch.float32:
+        views = values.detach().numpy(), velocity.detach().numpy()
+        rows = ids.numpy(), current.numpy(), gradient.numpy()
+        with np.errstate(all="ignore"):
+            host.descend_rows(views, *rows, float(lr), momentum, bounds)
+        return tables
     gradient = gradient.to(velocity.dtype)
     finite = gradient.nan_to_num(0.0, 0.0, 0.0)
     old = velocity.index_select(0, ids)

@@ -27,7 +27,8 @@ class AuditState(NamedTuple):
     """The state of `LabelAudit`: five numbers for each sample.
 
     Attributes:
-        totals: `(num_instances, 3)` sums of the visits, their cross-entropy, and their margin.
+        totals: `(num_instances, 3)` sums over the visits: of 1, and of the log probabilities
+            of the label and of the best other class.
         choices: `(num_instances, 2)` packed records of the label, and of the other class that
             the model gave the highest probability.
     """
@@ -151,7 +152,8 @@ class LabelAudit:
         self._check("state", state)
         totals, choices = (backend_of(x).to_numpy(x) for x in state)
         seen = totals[:, 0] > 0
-        score, margin = totals[:, 1:].T / np.where(seen, totals[:, 0], np.nan)
+        at_label, at_rival = totals[:, 1:].T / np.where(seen, totals[:, 0], np.nan)
+        score, margin = 0 - at_label, at_label - at_rival
         choice = np.where(margin < 0, choices[:, 1], choices[:, 0]).astype(np.int64)
         suspects = np.flatnonzero(margin < 0)
         return {
@@ -187,12 +189,10 @@ def _record(
     indices, in_range = _batches.safe_ids(backend, indices, size)
 
     log_p, pair = backend.label_and_rival(logits, labels)
-    at_label = log_p[:, 0]
-    margin = at_label - log_p[:, 1]
-    totals = xp.stack([xp.ones_like(margin), -at_label, margin], axis=1)
+    totals = xp.concat([xp.ones_like(log_p[:, :1]), log_p], axis=1)
     choices = backend.as_index(xp.exp(log_p) * _LEVELS) * _MAX_CLASSES + pair
 
-    counted = abs(margin) < math.inf
+    counted = log_p.sum(1) > -math.inf
     for flags in (mask, known, _batches.spread(backend, in_range, rows)):
         counted = numerics.combine_masks(counted, flags)
     if numerics.drop_if_all_true(backend, counted) is not None:

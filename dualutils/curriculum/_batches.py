@@ -19,9 +19,10 @@ class Batch(NamedTuple):
     indices: Array
     mask: Array
 
-    @property
-    def is_soft(self) -> bool:
-        return bool(self.labels.ndim == self.logits.ndim)
+
+def is_soft(batch: Batch) -> bool:
+    # Not a property, which torch 2.7 cannot compile on a NamedTuple.
+    return len(batch.labels.shape) == len(batch.logits.shape)
 
 
 def read(
@@ -69,7 +70,7 @@ def _are_soft(backend: Backend, arrays: Batch) -> bool:
             f"{tuple(arrays.logits.shape)}; got {arrays.labels.dtype} of shape "
             f"{tuple(arrays.labels.shape)}"
         )
-    return bool(arrays.labels.shape == arrays.logits.shape)
+    return tuple(arrays.labels.shape) == tuple(arrays.logits.shape)
 
 
 def read_indices(backend: Backend, indices: Array, shape: tuple[int, ...]) -> Array:
@@ -107,7 +108,7 @@ def flatten(backend: Backend, batch: Batch, ignore_index: int | None) -> Batch:
     if logits.ndim != 2:
         xp, rows = backend.xp, math.prod(logits.shape[:-1])
         logits = xp.reshape(logits, (rows, logits.shape[-1]))
-        labels = xp.reshape(labels, logits.shape if batch.is_soft else (rows,))
+        labels = xp.reshape(labels, logits.shape if is_soft(batch) else (rows,))
         mask = None if mask is None else xp.reshape(mask, (rows,))
         indices = None if indices is None else xp.reshape(indices, (math.prod(indices.shape),))
     return Batch(

@@ -8,7 +8,7 @@ from dualutils._core.dispatch import formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Replicas
 from dualutils.curriculum import _batches
-from dualutils.curriculum._batches import Batch
+from dualutils.curriculum._batches import Batch, is_soft
 
 
 class CurriculumState(NamedTuple):
@@ -110,7 +110,7 @@ def step(
     # `kinds` maps a table's position in the state (0 for classes, 1 for instances) to its rows.
     kinds: dict[int, _Rows] = {}
     labels, valid = None, None
-    if not batch.is_soft:
+    if not is_soft(batch):
         labels, valid = _batches.safe_ids(backend, batch.labels, classes)
         batch = batch._replace(labels=labels)
     if state.log_class is not None:
@@ -169,10 +169,10 @@ def step(
 def _clear_masked(backend: Backend, batch: Batch) -> Batch:
     """Zero the masked rows' floats, before they can spoil a gradient."""
     mask = None if batch.mask is None else numerics.drop_if_all_true(backend, batch.mask)
-    labels = backend.widen(batch.labels) if batch.is_soft else batch.labels
+    labels = backend.widen(batch.labels) if is_soft(batch) else batch.labels
     if mask is None:
         return Batch(batch.logits, labels, batch.indices, None)
-    if batch.is_soft:
+    if is_soft(batch):
         labels = backend.xp.where(mask[:, None], labels, 0.0)
     return Batch(backend.xp.where(mask[:, None], batch.logits, 0.0), labels, batch.indices, mask)
 
@@ -182,12 +182,12 @@ def _cross_entropy(
 ) -> tuple[Array, Array]:
     """Each row's loss, and with `sigma` the targets' total weight times `sum(p log p)`."""
     xp = backend.xp
-    if sigma is not None and smoothing is None and not batch.is_soft:
+    if sigma is not None and smoothing is None and not is_soft(batch):
         return backend.cross_entropy(batch.logits, sigma, batch.labels)
     log_p = backend.log_softmax(batch.logits if sigma is None else batch.logits / sigma[:, None])
     # The floor keeps a class that is ruled out by -inf, and has no weight, from adding NaN.
     floor = -float(xp.finfo(log_p.dtype).max)
-    if batch.is_soft:
+    if is_soft(batch):
         losses = -(batch.labels * log_p.clip(floor, None)).sum(-1)
         losses = xp.where(losses > -floor * 1e-20, math.inf, losses)  # Such a class had weight.
     else:
@@ -198,7 +198,7 @@ def _cross_entropy(
         return losses, None
     log_p = backend.stop_gradient(log_p)
     negentropy = (xp.exp(log_p) * log_p.clip(floor, None)).sum(-1)
-    if not batch.is_soft:
+    if not is_soft(batch):
         return losses, negentropy
     weight = backend.stop_gradient(batch.labels).sum(-1)
     return losses, negentropy * (weight if smoothing is None else weight + smoothing * (1 - weight))
