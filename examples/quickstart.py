@@ -1,7 +1,8 @@
 """Train one network on digits with 40% wrong labels, as a PyTorch loop and as a Flax loop.
 
 Both start from the same weights, see the same batches and make the same dualutils calls. The
-curriculum learns which labels not to trust. Run it with `make demo`.
+curriculum learns which labels not to trust, and the audit says which they are.
+Run it with `make demo`.
 """
 
 import argparse
@@ -15,7 +16,6 @@ import numpy as np
 import optax
 import torch
 from flax import linen
-from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
 import dualutils as du
@@ -25,7 +25,7 @@ TRAIN_SIZE, BATCH_SIZE, WRONG_SHARE = 1280, 128, 0.4
 EPOCHS, LEARNING_RATE, MOMENTUM = 100, 0.1, 0.9
 # The rate drops tenfold for the last ten epochs, or the final accuracy is left to chance.
 MILESTONES = [(EPOCHS - 10) * TRAIN_SIZE // BATCH_SIZE]
-EMA = du.ema.EMA(0.99, warmup=True)
+EMA, AUDIT = du.ema.PowerEMA(), du.curriculum.LabelAudit(TRAIN_SIZE)
 
 Weights = list[tuple[np.ndarray, np.ndarray]]
 Batches = Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]
@@ -33,7 +33,7 @@ Batches = Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 class Run(NamedTuple):
     losses: list[Any]
-    tables: du.curriculum.CurriculumState
+    verdict: dict[str, np.ndarray]
     test_logits: Any
     ema_test_logits: Any
 
@@ -48,11 +48,12 @@ def train_torch(
     params = dict(model.named_parameters())
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, du.run.step_schedule(1, MILESTONES))
-    tables, ema, losses = curriculum.init(), EMA.init(params), []
+    tables, audit, ema, losses = curriculum.init(), AUDIT.init(), EMA.init(params), []
 
     for images, labels, indices in batches:
         logits = model(torch.from_numpy(images))
         loss, tables = curriculum.step(tables, logits, labels, indices, donate=True)
+        audit = AUDIT.update(audit, logits, labels, indices, donate=True)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -61,9 +62,8 @@ def train_torch(
         losses.append(loss.detach())
 
     images = torch.from_numpy(test)
-    return Run(
-        losses, tables, model(images), torch.func.functional_call(model, ema.average, images)
-    )
+    averaged = torch.func.functional_call(model, ema.average, images)
+    return Run(losses, AUDIT.compute(audit), model(images), averaged)
 
 
 def train_flax(
@@ -74,25 +74,30 @@ def train_flax(
     named = {f"layers_{2 * i}": {"kernel": k, "bias": b} for i, (k, b) in enumerate(weights)}
     params = du.convert({"params": named}, "jax")
     optimizer = optax.sgd(du.run.step_schedule(LEARNING_RATE, MILESTONES), MOMENTUM)
-    opt_state, tables, ema, losses = optimizer.init(params), curriculum.init(), EMA.init(params), []
+    state = params, optimizer.init(params), curriculum.init(), AUDIT.init(), EMA.init(params)
 
     @jax.jit
-    def step(params: Any, opt_state: Any, tables: Any, ema: Any, batch: Any) -> Any:
-        images, labels, indices = batch
+    def step(state: Any, images: Any, labels: Any, indices: Any) -> Any:
+        params, opt_state, tables, audit, ema = state
 
         def loss_of(params: Any) -> Any:
-            return curriculum.step(tables, model.apply(params, images), labels, indices)
+            logits = model.apply(params, images)
+            loss, new_tables = curriculum.step(tables, logits, labels, indices)
+            return loss, (new_tables, AUDIT.update(audit, logits, labels, indices))
 
-        (loss, new_tables), gradients = jax.value_and_grad(loss_of, has_aux=True)(params)
+        (loss, states), gradients = jax.value_and_grad(loss_of, has_aux=True)(params)
         updates, opt_state = optimizer.update(gradients, opt_state)
         params = optax.apply_updates(params, updates)
-        return params, opt_state, new_tables, EMA.update(ema, params), loss
+        return (params, opt_state, *states, EMA.update(ema, params)), loss
 
+    losses = []
     for batch in batches:
-        params, opt_state, tables, ema, loss = step(params, opt_state, tables, ema, batch)
+        state, loss = step(state, *batch)
         losses.append(loss)
 
-    return Run(losses, tables, model.apply(params, test), model.apply(ema.average, test))
+    params, _, _, audit, ema = state
+    averaged = model.apply(ema.average, test)
+    return Run(losses, AUDIT.compute(audit), model.apply(params, test), averaged)
 
 
 class Digits:
@@ -115,14 +120,19 @@ def initial_weights(rng: np.random.Generator) -> Weights:
 
 
 def score(run: Run, digits: Digits) -> dict[str, float]:
-    top1, top3 = du.metrics.topk_accuracy(run.test_logits, digits.test_labels, k=(1, 3))
-    ema_top1 = du.metrics.topk_accuracy(run.ema_test_logits, digits.test_labels)
-    scores = {"test top-1": top1, "test top-3": top3, "test top-1 of the EMA": ema_top1}
-    if run.tables.log_instance is not None:
-        scores["AUROC for wrong labels"] = du.metrics.auroc(
-            run.tables.log_instance, digits.is_wrong
-        )
-    return {name: float(value) for name, value in scores.items()}
+    suspects, suggested = run.verdict["suspects"], run.verdict["suggested"]
+    return {
+        "test top-1": float(du.metrics.topk_accuracy(run.test_logits, digits.test_labels)),
+        "test top-1 of the EMA": float(
+            du.metrics.topk_accuracy(run.ema_test_logits, digits.test_labels)
+        ),
+        "AUROC for wrong labels": float(du.metrics.auroc(run.verdict["score"], digits.is_wrong)),
+        "suspects": len(suspects),
+        "  truly wrong": int(digits.is_wrong[suspects].sum()),
+        "  rightly relabelled": int(
+            (digits.is_wrong & (suggested == digits.true_labels))[suspects].sum()
+        ),
+    }
 
 
 def print_report(runs: dict[tuple[str, str], Run], digits: Digits) -> None:
@@ -130,22 +140,25 @@ def print_report(runs: dict[tuple[str, str], Run], digits: Digits) -> None:
     for method in ("plain", "curriculum"):
         pair = runs[method, "torch"], runs[method, "jax"]
         by_torch, by_jax = (score(run, digits) for run in pair)
-        for name in by_torch:
-            print(f"{method:12}{name:24}{by_torch[name]:8.3f}{by_jax[name]:8.3f}")
+        for name, value in by_torch.items():
+            style = "8d" if isinstance(value, int) else "8.3f"
+            print(f"{method:12}{name:24}{value:{style}}{by_jax[name]:{style}}")
         gap = np.abs(du.to_numpy(pair[0].losses[:20]) - du.to_numpy(pair[1].losses[:20])).max()
         print(f"{method:12}{'loss gap, first 20 steps':24}{gap:16.1e}\n")
 
 
-def save_picture(path: Path, digits: Digits, flagged: np.ndarray) -> None:
-    figure = Figure(figsize=(10, 5.4), layout="constrained")
-    figure.suptitle("The samples with the highest temperature (red: the given label is wrong)")
-    for axes, index in zip(figure.subplots(4, 10).flat, flagged, strict=True):
-        axes.imshow(digits.images[index].reshape(8, 8), cmap="gray_r")
-        title = f"given {digits.labels[index]}, is {digits.true_labels[index]}"
-        axes.set_title(title, fontsize=9, color="firebrick" if digits.is_wrong[index] else "black")
-        axes.set_axis_off()
+def show_suspects(verdict: dict[str, np.ndarray], digits: Digits, path: Path) -> None:
+    suspects, wrong = verdict["suspects"], digits.is_wrong.sum()
+    print(f"The audit suspects {len(suspects)} of {TRAIN_SIZE} labels; {wrong} were made wrong.")
+    for i in suspects[:5]:
+        print(
+            f"  Sample {i} is labelled {digits.labels[i]}, and should be "
+            f"{verdict['suggested'][i]}. It is a {digits.true_labels[i]}."
+        )
+    images = digits.images.reshape(-1, 8, 8)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    du.plot.suspects(verdict, images, digits.labels, count=40, columns=10).figure.savefig(path)
+    print(f"The worst 40 are drawn in {path}")
 
 
 def main() -> None:
@@ -163,7 +176,9 @@ def main() -> None:
     ]
     methods = {
         "plain": du.curriculum.DataParameters(),
-        "curriculum": du.curriculum.DataParameters(num_instances=TRAIN_SIZE, instance_lr=6.0),
+        "curriculum": du.curriculum.DataParameters.for_run(
+            TRAIN_SIZE, batch_size=BATCH_SIZE, epochs=EPOCHS
+        ),
     }
 
     runs = {}
@@ -174,9 +189,7 @@ def main() -> None:
             runs[method, backend] = train(curriculum, weights, shown, digits.test_images)
 
     print_report(runs, digits)
-    flagged = methods["curriculum"].hardest(runs["curriculum", "torch"].tables, 40)
-    save_picture(arguments.picture, digits, du.to_numpy(flagged))
-    print(f"The digits flagged as mislabelled are in {arguments.picture}")
+    show_suspects(runs["curriculum", "torch"].verdict, digits, arguments.picture)
 
 
 if __name__ == "__main__":

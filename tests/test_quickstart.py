@@ -18,7 +18,11 @@ def test_curriculum_beats_wrong_labels_on_both_backends(tmp_path):
     plain, lifted = figures("plain", "test top-1"), figures("curriculum", "test top-1")
     assert lifted[0] - plain[0] >= 0.2
     assert lifted[1] - plain[1] >= 0.2
-    assert min(figures("curriculum", "AUROC for wrong labels")) >= 0.95
+    assert min(figures("curriculum", "AUROC for wrong labels")) >= 0.99
+    suspects = figures("curriculum", "suspects")
+    assert f"suspects {suspects[0]:.0f} of 1280 labels; 512 were made wrong" in output
+    assert max(suspects) <= 1.1 * 512
+    assert min(figures("curriculum", "  rightly relabelled")) >= 0.9 * 512
     for method in ("plain", "curriculum"):
         assert figures(method, "loss gap, first 20 steps")[0] <= 1e-4
-    assert Image.open(tmp_path / "outputs" / "mislabelled.png").size == (1000, 540)
+    assert Image.open(tmp_path / "outputs" / "mislabelled.png").convert("L").entropy() > 1
