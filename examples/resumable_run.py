@@ -62,7 +62,7 @@ def main() -> None:
         optimizer, du.run.warmup_cosine(1, 8, total_steps)
     )
     criterion = CurriculumLoss(du.curriculum.DataParameters(num_instances=SAMPLES), across="data")
-    ema = ModelEMA(model, 0.9)
+    ema = ModelEMA(model, du.ema.PowerEMA())
 
     # Whatever changes during training belongs here. The step stands for the place in the data.
     parts: dict[str, Any] = {

@@ -39,7 +39,7 @@ def start(path: Path, prepare: Callable[[], Callable[[], object]]) -> Future[Pat
             try:
                 jobs.pop()()  # Popped, so that the copy is freed before anyone is woken.
             except BaseException as error:
-                traceback.clear_frames(error.__traceback__)
+                _drop_local_variables(error)
                 error.add_note(f"This is the failure of the background save of {path}.")
                 future.set_exception(error)
             else:
@@ -53,6 +53,13 @@ def start(path: Path, prepare: Callable[[], Callable[[], object]]) -> Future[Pat
             run()
             future.result()
     return future
+
+
+def _drop_local_variables(error: BaseException | None) -> None:
+    """A traceback would keep the copy alive. On a full disk, closing the file raises a second."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def finish() -> None:

@@ -5,7 +5,7 @@ With no process group, every call acts as one process.
 
 from dualutils.distributed._batches import train_batches
 from dualutils.distributed._broadcast import broadcast
-from dualutils.distributed._gather import eval_batches, gather
+from dualutils.distributed._gather import eval_batches, gather, gather_list
 from dualutils.distributed._group import init, is_main, local_rank, rank, shutdown, world_size
 from dualutils.distributed._step import all_gather, all_reduce
 from dualutils.distributed._sync import sync
@@ -18,6 +18,7 @@ __all__ = [
     "broadcast",
     "eval_batches",
     "gather",
+    "gather_list",
     "init",
     "is_main",
     "local_rank",

@@ -44,8 +44,14 @@ def open_soon(gate):
 
 
 def fail_in_the_background(monkeypatch, start):
-    def fill_the_disk(*_):
+    def refuse(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_the_disk(*arguments):
+        try:
+            refuse(*arguments)
+        finally:
+            refuse()  # As closing a file with buffered bytes does.
 
     with monkeypatch.context() as patch:
         patch.setattr(_container, "write", fill_the_disk)
