@@ -28,5 +28,7 @@ def top_indices(x: Any, k: int) -> Any:
 
 
 def count_ahead(x: Any, index: Any, value: Any) -> Any:
-    earlier = np.arange(x.shape[-1]) < index
-    return np.count_nonzero((x > value) | ((x == value) & earlier), axis=-1)
+    ahead, equal = x > value, x == value
+    if np.count_nonzero(equal) > np.count_nonzero(value == value):  # Some row has a tie.
+        ahead |= equal & (np.arange(x.shape[-1]) < index)
+    return ahead.sum(axis=-1)

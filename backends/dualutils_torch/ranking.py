@@ -36,6 +36,8 @@ def top_indices(x: Tensor, k: int) -> Tensor:
 def _top_on_host(x: Tensor, k: int) -> Tensor:
     if x.is_floating_point() and k == 1:
         values, indices = x.max(-1, keepdim=True)
+        if not math.isnan(values.sum()):  # The usual case, in the fewest operations.
+            return indices
         unsettled = values.isnan()[..., 0]
     elif x.is_floating_point() and 4 * k < x.shape[-1]:
         # torch.topk is right wherever the leaders are distinct numbers; sort only the other rows.
@@ -82,8 +84,9 @@ def count_ahead(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
         x, value = x.float(), value.float()
     flags = torch.empty_like(x)
     ahead = torch.gt(x, value, out=flags).sum(-1).long()
-    tied = torch.eq(x, value, out=flags).sum(-1) > 1
-    if tied.any():
+    equal = torch.eq(x, value, out=flags).sum(-1)
+    if equal.numel() > 0 and equal.max().item() > 1:
+        tied = equal > 1
         ahead[tied] = _count_with_ties(x[tied], index[tied], value[tied])
     return ahead
 

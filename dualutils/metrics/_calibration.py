@@ -59,7 +59,7 @@ class Calibration(BuiltIn):
     def zeros(self) -> dict[str, Any]:
         """The counts and sums. One spare bin takes the bad labels and logits."""
         counts, sums = np.zeros(self.bins + 1, int), np.zeros(self.bins + 1)
-        scalars = dict.fromkeys(["nll", "brier", "distance"], 0.0)
+        scalars = dict.fromkeys(["log_p", "p", "squares", "distance"], 0.0)
         return {"count": counts, "hits": counts, "confidence": sums, **scalars}
 
     def _check(self, logits: Array, labels: Array) -> None:
@@ -71,19 +71,22 @@ class Calibration(BuiltIn):
 
     def _terms(self, batch: Batch) -> dict[str, Any]:
         backend, xp = batch.backend, batch.backend.xp
-        (ids, known), (shifted, odds, total) = batch.ids(), batch.softmax()
+        ids, known = batch.ids()
+        hit = batch.predicted() == ids
+        highest, odds, total = batch.softmax()
         confidence = xp.reciprocal(total)
-        scaled = confidence * (self.bins * _JUST_UNDER_ONE)
-        scaled = xp.nan_to_num(scaled, nan=float(self.bins))
-        position = numerics.where_valid(backend, known, backend.as_index(scaled), self.bins)
-        log_p = numerics.pick(backend, shifted, ids) - xp.log(total)
-        squares = xp.sum(odds * odds, axis=-1) * (confidence * confidence)
+        position = backend.as_index(confidence * (self.bins * _JUST_UNDER_ONE))
+        sound = numerics.combine_masks(batch.is_number(total[..., None]), known)
+        position = numerics.where_valid(backend, sound, position, self.bins)
+        log_p = (backend.widen(batch.at_label()) - highest)[..., 0] - xp.log(total)
+        length = xp.linalg.vector_norm(odds, axis=-1) * confidence
         return {
             "count": (position, 1),
-            "hits": (position, batch.predicted() == ids),
+            "hits": (position, hit),
             "confidence": (position, confidence),
-            "nll": -log_p,
-            "brier": (squares + 1) - 2 * xp.exp(log_p),
+            "log_p": log_p,
+            "p": xp.exp(log_p),
+            "squares": length * length,
             "distance": batch.distance_from_probabilities(),
         }
 
@@ -101,7 +104,8 @@ class Calibration(BuiltIn):
             )
         elif samples:
             scores["ece"], scores["mce"] = gaps @ count[count > 0] / samples, gaps.max()
-            scores["nll"], scores["brier"] = totals["nll"] / samples, totals["brier"] / samples
+            scores["nll"] = abs(totals["log_p"]) / samples
+            scores["brier"] = max(1 + (totals["squares"] - 2 * totals["p"]) / samples, 0.0)
             warn_if_probabilities(totals["distance"] / samples)
         return scores | {"confidence": confidence, "bin_accuracy": accuracy, "count": count.copy()}
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualutils._core import states
+from dualutils._core import numerics, states
 from dualutils._core.types import Across, Array
 from dualutils.metrics import _binary, _layout, _ranking, _streaming, _summed, _totals, _update
 from dualutils.metrics._batch import Batch
@@ -182,7 +182,9 @@ class TopKAccuracy(BuiltIn):
 
     def _terms(self, batch: Batch) -> dict[str, Any]:
         (ahead, ranked), last = batch.rank(), max(self.k)
-        return {"ranks": (batch.backend.xp.where(ranked, ahead.clip(0, last), last), 1)}
+        return {
+            "ranks": (numerics.where_valid(batch.backend, ranked, ahead.clip(0, last), last), 1)
+        }
 
     def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         return {f"top{k}": totals["ranks"][:k].sum() / totals["ranks"].sum() for k in self.k}

@@ -177,7 +177,7 @@ def _hits(
     ahead, ranked = Batch(backend, logits, labels).rank()
     within = [ahead < min(k, logits.shape[-1]) for k in ks]
     stacked = within[0][None] if len(ks) == 1 else backend.xp.stack(within)
-    return stacked & numerics.combine_masks(ranked, mask)
+    return numerics.combine_masks(stacked, numerics.combine_masks(ranked, mask))
 
 
 def _count(backend: Backend, hits: Array, dtype: Any = None) -> Array:

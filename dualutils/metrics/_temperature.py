@@ -94,12 +94,10 @@ def _gaps(
     xp, batch = backend.xp, Batch(backend, logits, labels)
     counted = class_labels.counted(labels, mask, ignore_index)
     counted = numerics.mask_or_ones(backend, labels, counted)
-    logits, (ids, known) = backend.widen(batch.scores), batch.ids()
-    gaps = xp.where(
-        counted[..., None], logits - numerics.pick(backend, logits, ids)[..., None], 0.0
-    )
+    gaps = backend.widen(batch.scores) - backend.widen(batch.at_label())
+    gaps = xp.where(counted[..., None], gaps, 0.0)
     worst = xp.max(gaps, axis=-1)
-    sound = numerics.combine_masks(xp.isfinite(worst), known)
+    sound = numerics.combine_masks(xp.isfinite(worst), batch.ids()[1])
     counts = numerics.count_each(backend, [counted, counted & ~sound, worst > 0])
     distance = xp.sum(xp.where(counted, batch.distance_from_probabilities(), 0.0))
     return gaps, xp.concat([xp.astype(counts, distance.dtype), distance[None]])

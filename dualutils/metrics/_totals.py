@@ -31,7 +31,7 @@ class Term(NamedTuple):
     """What each sample adds to a slot."""
 
     position: Array  # The entry of the slot that it goes to; None for the whole slot.
-    value: Array  # None for 1.
+    value: Array  # None for 1, in an exact slot.
 
 
 class Totals(NamedTuple):
@@ -62,8 +62,19 @@ def add(
     replicas: Replicas,
 ) -> Totals:
     """Add a batch, given as a term for each slot in order. Positions must be in range."""
-    counts = [_sum_term(backend, slot, term, mask) for slot, term in terms if slot.exact]
-    sums = [_sum_term(backend, slot, term, mask) for slot, term in terms if not slot.exact]
+    counts: list[Array] = []
+    sums: list[Array] = []
+    ones = None
+    for slot, (position, value) in terms:
+        if position is None:
+            flat = _sum_whole(backend, slot, _masked(backend, slot, value, mask, len(slot.shape)))
+        elif value is None:
+            if ones is None or ones.shape != position.shape:
+                ones = _masked(backend, slot, backend.xp.ones_like(position), mask, 0)
+            flat = _sum_by_position(backend, slot, position, ones)
+        else:
+            flat = _sum_by_position(backend, slot, position, _masked(backend, slot, value, mask, 0))
+        (counts if slot.exact else sums).append(flat)
     joined = [x[0] if len(x) == 1 else backend.xp.concat(x) for x in (counts, sums) if len(x) > 0]
     joined = collectives.total(backend, joined, replicas)
     tally, total, lost = totals
@@ -74,45 +85,51 @@ def add(
     return Totals(tally, total, lost)
 
 
-def _sum_term(backend: Backend, slot: Slot, term: Term, mask: Array) -> Array:
-    """A slot's flat sum over the unmasked samples."""
-    xp, (position, value) = backend.xp, term
-    whole = position is None
-    samples = tuple(value.shape[: value.ndim - len(slot.shape)] if whole else position.shape)
-    if mask is not None and tuple(mask.shape) != samples:
-        mask = validation.sample_mask(backend, mask, samples)
-    if value is None:
-        value, mask = xp.ones_like(position) if mask is None else mask, None
+def _masked(backend: Backend, slot: Slot, value: Array, mask: Array, own_axes: int) -> Array:
+    """`value` in the slot's dtype, and 0 in masked samples. Its `own_axes` follow the samples'."""
     value = backend.as_index(value) if slot.exact else backend.widen(value)
-    if mask is not None:
-        mask = mask[(...,) + (None,) * len(slot.shape)] if whole else mask
-        value = value * mask if slot.exact else xp.where(mask, value, 0.0)
+    if mask is None:
+        return value
+    samples = tuple(value.shape[: value.ndim - own_axes])
+    if tuple(mask.shape) != samples:
+        mask = validation.sample_mask(backend, mask, samples)
+    mask = mask[(...,) + (None,) * own_axes] if own_axes else mask
+    return value * mask if slot.exact else backend.xp.where(mask, value, 0.0)
 
-    size, count = math.prod(slot.shape), math.prod(samples)
-    if whole:
-        if size > 1:
-            # Copied so that each entry's terms lie side by side, which NumPy sums pairwise.
-            value = xp.reshape(xp.reshape(value, (count, size)).T, (size * count,))
-        return xp.sum(xp.reshape(value, (size, count)), axis=1)
-    if len(samples) != 1:
+
+def _sum_whole(backend: Backend, slot: Slot, value: Array) -> Array:
+    xp = backend.xp
+    if value.ndim == 1 and len(slot.shape) == 0:
+        return xp.sum(value, axis=0, keepdims=True)
+    size = math.prod(slot.shape)
+    count = math.prod(value.shape) // size
+    # Copied so that each entry's terms lie side by side, which NumPy sums pairwise.
+    value = xp.reshape(xp.reshape(value, (count, size)).T, (size * count,))
+    return xp.sum(xp.reshape(value, (size, count)), axis=1)
+
+
+def _sum_by_position(backend: Backend, slot: Slot, position: Array, value: Array) -> Array:
+    xp, (size,), count = backend.xp, slot.shape, math.prod(position.shape)
+    if position.ndim != 1:
         position, value = xp.reshape(position, (count,)), xp.reshape(value, (count,))
     stretch, device = max(_STRETCH, size), backend.device(value)
     if slot.exact or count <= stretch:
         return backend.add_rows(xp.zeros(size, dtype=value.dtype, device=device), position, value)
     rows = (count + stretch - 1) // stretch
     position = position * rows + xp.arange(count, device=device) // stretch
-    partial = backend.add_rows(
-        xp.zeros(size * rows, dtype=value.dtype, device=device), position, value
-    )
-    return xp.sum(xp.reshape(partial, (size, rows)), axis=1)
+    table = xp.zeros(size * rows, dtype=value.dtype, device=device)
+    return xp.sum(xp.reshape(backend.add_rows(table, position, value), (size, rows)), axis=1)
 
 
 def _kahan_add(backend: Backend, total: Array, step: Array) -> tuple[Array, Array]:
     """The new total and what it lost, in the old total's dtype, so that any two states can sync."""
-    xp = backend.xp
-    rounded = xp.astype(total + step, total.dtype, copy=False)
-    lost = xp.astype(step - (rounded - total), total.dtype, copy=False)
-    return rounded, xp.nan_to_num(lost, posinf=0.0, neginf=0.0)
+
+    def narrow(x: Array) -> Array:
+        return x if x.dtype == total.dtype else backend.xp.astype(x, total.dtype)
+
+    rounded = narrow(total + step)
+    lost = narrow(step - (rounded - total))
+    return rounded, backend.xp.where(abs(lost) < math.inf, lost, 0.0)
 
 
 @formula()

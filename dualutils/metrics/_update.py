@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from dualutils._core import collectives, numerics, validation
 from dualutils._core import labels as class_labels
+from dualutils._core.backends import load_backend
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, Replicas
@@ -14,6 +15,8 @@ from dualutils.metrics._layout import SAMPLES
 from dualutils.metrics._totals import Slot, Term, Totals
 
 Reads = Literal["logits", "scores", "anything"]
+
+_SMALL_BATCH = 2**14  # Logits.
 
 
 class Member(NamedTuple):
@@ -92,6 +95,13 @@ def _add(
     ignore_index: int | None,
     replicas: Replicas,
 ) -> Totals:
+    if shared is not None and replicas is None and all([x is None for x in terms]):  # noqa: C419
+        views = _small_host_views(backend, [*shared, mask, *totals])
+        if views is not None:
+            arguments: Any = Totals(*views[4:]), tuple(views[:3]), terms, views[3]
+            options: dict[str, Any] = {"plan": plan, "ignore_index": ignore_index, "replicas": None}
+            added = _add(load_backend("numpy"), *arguments, **options)
+            return Totals(*[None if x is None else backend.adopt("state", x) for x in added])
     batch = None if shared is None else Batch(backend, *shared)
     if batch is not None:
         mask = class_labels.counted(batch.labels, mask, ignore_index)
@@ -103,6 +113,19 @@ def _add(
             named = metric._terms(batch)
             pairs += [(slot, _as_term(named[slot.name])) for slot in slots]
     return _totals.add(backend, totals, pairs, mask, replicas)
+
+
+def _small_host_views(backend: Backend, arrays: list[Array]) -> list[Array] | None:
+    """NumPy views of another backend's arrays, if they are free and the first is small.
+
+    Such a batch costs what its hundred operations cost to call, and NumPy's cost less than half.
+    """
+    first = backend.peek(arrays[0])
+    if first is None or first is arrays[0] or first.size > _SMALL_BATCH:
+        return None
+    views = [first, *[None if x is None else backend.peek(x) for x in arrays[1:]]]
+    all_seen = all(view is not None or x is None for view, x in zip(views, arrays, strict=True))
+    return views if all_seen else None
 
 
 def _as_term(term: Any) -> Term:

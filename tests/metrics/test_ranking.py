@@ -81,6 +81,7 @@ def test_topk_values_carry_gradients(autodiff):
     autodiff.check(autodiff.grad(lambda x: topk(x, 2).values, x), [[0, 1, 1, 0, 0]])
 
 
+@pytest.mark.filterwarnings("ignore:k is at least")
 def test_cases_that_break_other_tools(run):
     def cases(perfect, labels, second):
         return (
