@@ -26,6 +26,8 @@ class FDSLayer(nn.Module):
         online: Whether training steps gather the statistics. For the paper's procedure, pass False
             and leave "fds" immutable in training. After each epoch, apply the model to the training
             set with "fds" mutable, which observes the calibrated features, and then `end_epoch`.
+        parent: Linen's own: the module that holds this one.
+        name: Linen's own: this layer's key among the variables.
 
     >>> import jax
     >>> layer = FDSLayer(FDS(edges=[0, 1, 2], window=[0.5, 1.0, 0.5]), feature_dim=1)

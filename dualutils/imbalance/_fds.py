@@ -163,7 +163,7 @@ class FDS:
             donate=donate,
             replicas=replicas,
         )
-        return FDSState(*moments, *state[len(moments) :])
+        return FDSState(*moments, *tuple(state)[len(moments) :])
 
     def merge(self, a: FDSState, b: FDSState) -> FDSState:
         """The state that has observed this epoch's batches of two replicas.
@@ -269,7 +269,7 @@ def _observe(
 def _merge(backend: Backend, a: FDSState, b: FDSState) -> FDSState:
     moments = merge(backend, _this_epoch(a), _this_epoch(b))
     started = backend.xp.any(a.seen)
-    earlier = zip(a[len(moments) :], b[len(moments) :], strict=True)
+    earlier = list(zip(a, b, strict=True))[len(moments) :]
     return FDSState(*moments, *[backend.xp.where(started, x, y) for x, y in earlier])
 
 

@@ -91,7 +91,7 @@ def add_batches(
     """`add_batch` for the batches of all replicas."""
     xp = backend.xp
     no_counts = xp.zeros_like(moments.tally)
-    empty = Moments(no_counts, *[xp.zeros_like(x, dtype=rows.dtype) for x in moments[1:]])
+    empty = Moments(no_counts, *[xp.zeros_like(x, dtype=rows.dtype) for x in tuple(moments)[1:]])
     own = add_batch(backend, empty, rows, ids, counted, donate=True)
     counts, *tables = _pool(backend, own, replicas)
     batch = Moments(tallies.add(backend, no_counts, counts), *tables)
