@@ -216,7 +216,7 @@ class AveragedTensors:
         for name, slot in self._slots().items():
             if name in values and (slot.tensor.shape != values[name].shape or slot.is_read_only):
                 blank = slot.tensor.new_zeros(values[name].shape)
-                self._replace_buffer(name, slot._replace(tensor=blank))
+                self._replace_buffer(name, Slot(slot.owner, slot.key, blank))
 
     def __getstate__(self) -> dict[str, Any]:
         # The plan points into the live model, which a copy or a pickle must not take along.

@@ -4,7 +4,8 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ from dualutils._core import validation
 _WRAPPED_IN = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-class Slot(NamedTuple):
+@dataclass(eq=False)  # torch 2.7 cannot compile a property of a NamedTuple.
+class Slot:
     """Where a tensor sits in its module."""
 
     owner: nn.Module

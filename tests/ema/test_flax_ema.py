@@ -37,12 +37,19 @@ def fill(model, value):
     return model
 
 
+def draws(model):
+    return sum(jax.tree.leaves(nnx.state(model, nnx.RngCount)))
+
+
 def update_eagerly(ema, model):
     ema.update(model)
     return ema
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, nnx.jit, jax.jit], ids=["eager", "nnx", "jax"])
+JAX_JIT = pytest.param(jax.jit, marks=needs("flax", "0.11", "modules that are pytrees"))
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, nnx.jit, JAX_JIT], ids=["eager", "nnx", "jax"])
 @pytest.mark.parametrize(("buffers", "statistic"), [("copy", 4), ("average", 1.75)])
 @pytest.mark.slow
 def test_a_model_with_dropout_and_batch_norm(transform, buffers, statistic):
@@ -53,7 +60,7 @@ def test_a_model_with_dropout_and_batch_norm(transform, buffers, statistic):
         ema = update(ema, fill(model, 4))
     assert_identical(ema.module.linear.kernel[...], jnp.full((2, 2), 1.75, jnp.float32))
     assert ema.module.norm.var[0] == statistic
-    assert ema.module.dropout.rngs.count[...] == model.dropout.rngs.count[...] == 2
+    assert draws(ema.module) == draws(model) == draws(Network()) + 2
     assert_identical(ema.module(X), ema.module(X))
     assert not model.dropout.deterministic
 
@@ -81,7 +88,7 @@ def test_applied_restores_exactly_even_after_an_error():
     with pytest.raises(RuntimeError, match="inside applied"):
         evaluate()
     assert_identical(weights(model), before)
-    assert model.dropout.rngs.count[...] == 0
+    assert draws(model) == draws(Network())
 
 
 def test_a_saved_state_outlives_updates_and_continues_alike():

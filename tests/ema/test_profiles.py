@@ -56,8 +56,10 @@ def averages(state):
 
 
 def check_profiles(run, dtype, tolerance):
+    settings = list(PROFILES)
+
     def update(states, params):
-        return [ema.update(state, params) for ema, state in zip(PROFILES, states, strict=True)]
+        return [ema.update(state, params) for ema, state in zip(settings, states, strict=True)]
 
     update = run.compile(update)
     states = [ema.init(run.array(VALUES[0], dtype)) for ema in PROFILES]
@@ -94,17 +96,11 @@ def check_the_millionth_step(run):
         PowerEMA(0.1): 1 - ratio ** Decimal(gamma(0.1) + 1),
         EMA(0.999999, warmup=True, every=2): 1 - (1 - Decimal(9) / (t + 9)) ** 2,
     }
-    states = [
-        ema.init(run.array(np.zeros(32)))._replace(step=du.asarray(np.int32(t - 1), backend=name))
-        for ema, name in zip(exact, [run.backend] * 2, strict=True)
-    ]
-    moved = run(
-        lambda states, x: [ema.update(s, x).average for ema, s in zip(exact, states, strict=True)],
-        states,
-        run.array(np.ones(32)),
-    )
-    for average, weight in zip(moved, exact.values(), strict=True):
-        run.check(average, np.full(32, float(weight)), rtol=3e-7, atol=0)
+    step = du.asarray(np.int32(t - 1), backend=run.backend)
+    for ema, weight in exact.items():
+        state = ema.init(run.array(np.zeros(32)))._replace(step=step)
+        state = run(ema.update, state, run.array(np.ones(32)))
+        run.check(state.average, np.full(32, float(weight)), rtol=3e-7, atol=0)
 
 
 def test_the_millionth_step_has_its_exact_weight(run):

@@ -123,3 +123,23 @@ def test_a_checkpoint_without_an_average_is_announced(tmp_path):
     assert callback.model_ema.state_dict()["step"] == 1
     with pytest.raises(ValueError, match="one EMACallback"):
         make_trainer(tmp_path, EMACallback(), EMACallback()).train()
+
+
+def test_a_language_model_with_tied_weights_in_mixed_precision(tmp_path):
+    config = transformers.GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    tokens = torch.arange(32).reshape(8, 4) % 7
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    options = {"max_steps": 4, "save_steps": 2, "learning_rate": 0.1, "bf16": True, "use_cpu": True}
+    averages = []
+    for resume in (None, str(tmp_path / "checkpoint-2")):
+        model, callback = transformers.GPT2LMHeadModel(config), EMACallback(SETTINGS)
+        arguments = transformers.TrainingArguments(tmp_path, report_to=[], **options)
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[callback])
+        trainer.train(resume_from_checkpoint=resume)
+        averages.append(callback.model_ema)
+    assert_identical(*[average.state_dict() for average in averages])
+    # accelerate has replaced `forward` by an autocast wrapper.
+    live, averaged = model.eval()(tokens).logits, averages[1].module(tokens).logits
+    averages[1].copy_to(model)
+    assert_identical(model(tokens).logits, averaged)
+    assert not torch.equal(live, averaged)
