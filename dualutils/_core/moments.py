@@ -39,7 +39,7 @@ def merge(backend: Backend, a: Moments, b: Moments, *, donate: bool = False) -> 
     xp = backend.xp
     size_a, size_b = sizes(backend, a), sizes(backend, b)
     share = divide(backend, size_b, size_a + size_b)
-    origin, offset, squares = a[1:] if donate else [backend.copy(x) for x in a[1:]]
+    origin, offset, squares = [x if donate else backend.copy(x) for x in tuple(a)[1:]]
 
     def add(total: Array, x: Array, weight: Array) -> Array:
         x, weight = [xp.astype(y, total.dtype, copy=False) for y in (x, weight)]
