@@ -65,6 +65,7 @@ nav:
       - generative.md
       - distributed.md
       - checkpoint.md
+      - resuming.md
       - run.md
       - monitor.md
       - flax.md

@@ -16,6 +16,7 @@ import dualutils as du
 
 ROOT = Path(__file__).parents[1]
 SNAPSHOT = ROOT / "tests" / "data" / "public_api.txt"
+TRAINERS = ("lightning", "transformers")
 PROTOCOL_METHODS = {"__call__", "__iter__", "__len__", "__enter__", "__getitem__"}
 
 
@@ -28,6 +29,16 @@ def public_modules():
             yield importlib.import_module(".".join(parts))
 
 
+def own_names(module):
+    """Its `__all__`, less the other libraries that a compat module passes on."""
+    values = {name: getattr(module, name) for name in sorted(module.__all__)}
+    return [
+        name
+        for name, value in values.items()
+        if not inspect.ismodule(value) or value.__name__.startswith("dualutils")
+    ]
+
+
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
@@ -36,14 +47,17 @@ def signature(function):
 
 def members(name, cls):
     own = [base for base in cls.__mro__ if base.__module__.startswith("dualutils")]
+    trainer_bases = [base for base in cls.__mro__ if base.__module__.startswith(TRAINERS)]
     for member in sorted({member for base in own for member in vars(base)}):
         value = inspect.getattr_static(cls, member)
         if member.startswith("_") and member not in PROTOCOL_METHODS:
             continue
+        if any(hasattr(base, member) for base in trainer_bases):
+            continue  # A hook that only the trainer calls, with the trainer's own signature.
         if isinstance(value, property):
             yield f"{name}.{member}"
-        elif inspect.isfunction(value):
-            yield f"{name}.{member}{signature(value)}"
+        elif inspect.isfunction(value) or isinstance(value, (classmethod, staticmethod)):
+            yield f"{name}.{member}{signature(getattr(value, '__func__', value))}"
 
 
 def describe(name, value):
@@ -68,7 +82,7 @@ def current():
     lines = [
         line
         for module in public_modules()
-        for name in sorted(module.__all__)
+        for name in own_names(module)
         for line in describe(f"{module.__name__}.{name}", getattr(module, name))
     ]
     for settings, state in stored_states():
@@ -80,9 +94,33 @@ def test_names_and_signatures_match_the_snapshot():
     assert current() == SNAPSHOT.read_text().splitlines()
 
 
+def parameters_of(line):
+    """Those that may be given by position, in order, and the others, each with its default."""
+    parameters = re.findall(r"(?:\([^()]*\)|[^,(])+", line.partition("(")[2][:-1])
+    parameters = [text.strip() for text in parameters]
+    split = next((i for i, text in enumerate(parameters) if text[0] == "*"), len(parameters))
+    return parameters[:split], set(parameters[split:]) - {"*"}
+
+
+def accepts_every_call_of(old, new):
+    (old_ordered, old_named), (ordered, named) = parameters_of(old), parameters_of(new)
+    kept = [a in (b, b.partition("=")[0]) for a, b in zip(old_ordered, ordered, strict=False)]
+    added = {*ordered[len(old_ordered) :], *(named - old_named)}
+    all_kept = sum(kept) == len(old_ordered) and old_named <= named
+    return all_kept and all("=" in text for text in added)
+
+
+def test_every_call_of_the_first_release_is_still_accepted():
+    now = {line.partition("(")[0]: line for line in current()}
+    for old in SNAPSHOT.with_name("public_api-0.1.0.txt").read_text().splitlines():
+        assert accepts_every_call_of(old, now[old.partition("(")[0]]), old
+    for broken in ("f(b, a=1, *, c=2)", "f(a, b=2, *, c=2)", "f(a, b=1)", "f(a, b=1, *, c=2, d)"):
+        assert not accepts_every_call_of("f(a, b=1, *, c=2)", broken)
+
+
 def test_every_public_function_and_class_is_documented():
     for module in public_modules():
-        for name in module.__all__:
+        for name in own_names(module):
             assert getattr(module, name).__doc__, f"{module.__name__}.{name}"
 
 
