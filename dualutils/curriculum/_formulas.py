@@ -112,7 +112,7 @@ def step(
     labels, valid = None, None
     if not is_soft(batch):
         labels, valid = _batches.safe_ids(backend, batch.labels, classes)
-        batch = batch._replace(labels=labels)
+        batch = Batch(batch.logits, labels, batch.indices, batch.mask)
     if state.log_class is not None:
         ids = backend.as_index(xp.argmax(batch.labels, axis=-1)) if labels is None else labels
         kinds[0] = _look_up(backend, state.log_class, ids, None)
