@@ -60,9 +60,11 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     if not linear and direction.source.framework == "torch":
         _require_zeros(direction.weights, given)
 
-    def compute(name: str, like: Any) -> Values:
-        dtype = _weights.dtype_of(like)
-        return direction.build(name, lambda key: _weights.read(given[key]), dtype, linear=linear)
+    def read(name: str) -> Values:
+        return _weights.read(given[name])
+
+    def compute(name: str, like: Any, **out: Values) -> Values:
+        return direction.build(name, read, _weights.dtype_of(like), linear=linear, **out)
 
     # A user's functions may fail, so they run first.
     custom = direction.weights.custom.keys()
@@ -77,7 +79,14 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
         return _weights.place_like(early[name] if name in early else compute(name, like), like)
 
     if _weights.is_torch_module(target):
-        _write_tensors(slots, build)
+        import torch
+
+        for name, x in _writable_tensors(slots):
+            if name not in early and _weights.is_host_memory(x):
+                compute(name, x, out=_weights.read(x))
+                torch.autograd.graph.increment_version(x)
+            else:
+                x.detach().copy_(build(name, x))
     elif _weights.is_nnx_module(target):
         for path in list(slots):  # Each old array is let go of as the new one arrives.
             _containers.write_in_place(target, path, build(*slots.pop(path)))
@@ -86,16 +95,12 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     return target
 
 
-def _write_tensors(slots: Mapping[Path, tuple[str, Any]], build: Callable[[str, Any], Any]) -> None:
-    import torch
-
+def _writable_tensors(slots: Mapping[Path, tuple[str, Any]]) -> Collection[tuple[str, Any]]:
     tensors = {id(x): (name, x) for name, x in slots.values()}.values()
     for name, x in tensors:
         if x.is_meta:
             raise ValueError(f"target's {name} is on the meta device; call to_empty() on it first")
-    with torch.no_grad():
-        for name, x in tensors:
-            x.copy_(build(name, x))
+    return tensors
 
 
 def _require_fit(

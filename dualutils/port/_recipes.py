@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dualutils.port._copying import copy
 from dualutils.port._views import Indices, Shape, Values, View, strided
 
 Reader = Callable[[str], Values]
 _ALIGNMENT = 64  # JAX adopts a host buffer without a copy only if it is aligned so.
-_TILE = 64
 
 
 class Window(NamedTuple):
@@ -130,21 +130,20 @@ def to_flax(
             if not linear:
                 target += source.astype(dtype)
         else:
-            _copy(target, source + piece.shift if piece.shift and not linear else source)
+            copy(target, source + piece.shift if piece.shift and not linear else source)
     return result
 
 
-def to_torch(
-    pieces: Sequence[Piece], shape: Shape, read: Reader, dtype: Any, *, linear: bool = False
-) -> Values:
-    """Build a torch weight from Flax's. Of two summed biases, the first takes the whole sum."""
+def to_torch(pieces: Sequence[Piece], result: Values, read: Reader, *, linear: bool) -> Values:
+    """Fill a torch weight from Flax's. Of two summed biases, the first takes the whole sum."""
     read = functools.cache(read)
-    result = _allocate(shape, dtype, pieces)
+    if sum(piece.size for piece in pieces if not piece.added) < result.size:
+        result[...] = 0
     for piece in pieces:
         if linear or not piece.added:
             source = piece.flax.on(read(piece.flax.weight), piece.shape)
             shifted = source - piece.shift if piece.shift and not linear else source
-            _copy(piece.torch.on(result, piece.shape), shifted)
+            copy(piece.torch.on(result, piece.shape), shifted)
     return result
 
 
@@ -155,20 +154,6 @@ def _allocate(shape: Shape, dtype: Any, pieces: Sequence[Piece]) -> Values:
     raw = (np.empty if is_covered else np.zeros)(length + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     return raw[start : start + length].view(dtype).reshape(shape)
-
-
-def _copy(target: Values, source: Values) -> None:
-    """Copy in strips, so that a transpose stays within the cache."""
-    if target.size < _TILE**3:
-        target[...] = source
-        return
-    inner = int(np.argmin(np.abs(target.strides)))
-    if inner == np.argmin(np.abs(source.strides)):
-        target[...] = source
-        return
-    target, source = np.moveaxis(target, inner, -1), np.moveaxis(source, inner, -1)
-    for start in range(0, target.shape[-1], _TILE):
-        target[..., start : start + _TILE] = source[..., start : start + _TILE]
 
 
 def count_uses(windows: Iterable[tuple[Window, Shape]], shape: Shape) -> Values:
@@ -224,14 +209,23 @@ class WeightMap:
         pair = self._function_of(name, linear)
         return np.array(pair.forward(*map(read, pair.torch)), dtype)
 
-    def torch_weight(self, name: str, read: Reader, dtype: Any, *, linear: bool = False) -> Values:
+    def torch_weight(
+        self,
+        name: str,
+        read: Reader,
+        dtype: Any,
+        *,
+        linear: bool = False,
+        out: Values | None = None,
+    ) -> Values:
+        """`out` is a contiguous array that may be used for the result."""
         if name in self.by_torch:
-            pieces, shape = self.by_torch[name], self.torch_shapes[name]
-            return to_torch(pieces, shape, read, dtype, linear=linear)
+            result = np.empty(self.torch_shapes[name], dtype) if out is None else out
+            return to_torch(self.by_torch[name], result, read, linear=linear)
         (flax,) = self.sources_of_torch(name)
         pair = self._function_of(flax, linear)
-        result = pair.inverse(read(flax))
-        return np.array(result[pair.torch.index(name)] if len(pair.torch) > 1 else result, dtype)
+        parts = pair.inverse(read(flax))
+        return np.array(parts[pair.torch.index(name)] if len(pair.torch) > 1 else parts, dtype)
 
     def _function_of(self, name: str, linear: bool) -> Custom:
         if linear:

@@ -68,6 +68,11 @@ def dtype_of(x: Any) -> np.dtype[Any] | None:
     return np.dtype(getattr(ml_dtypes, name, name)) if "float" in name else None
 
 
+def is_host_memory(x: Any) -> bool:
+    """Whether `read` gives a torch tensor's own memory, as one contiguous array."""
+    return type(x).__name__ in ("Tensor", "Parameter") and bool(x.is_cpu and x.is_contiguous())
+
+
 def is_abstract(x: Any) -> bool:
     return getattr(x, "is_meta", False) or type(x).__name__ == "ShapeDtypeStruct"
 

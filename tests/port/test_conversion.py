@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -91,6 +92,17 @@ def test_a_sharded_target_keeps_its_sharding_and_dtype(link, net, flax_net):
 
     filled = link.to_flax(net, jax.tree.map(describe, nnx.state(flax_net)))
     assert filled["head"]["kernel"][...].sharding == rows
+
+
+def test_large_weights_and_channels_last_tensors():
+    net = nn.Sequential(nn.Conv2d(170, 200, 3), nn.Flatten(), nn.Linear(800, 333))
+    flax_net = models.FlaxNet(
+        lambda m, x: m.b(m.a(x).reshape(1, -1)),
+        a=models.conv(170, 200, padding="VALID"),
+        b=models.linear(800, 333),
+    )
+    net.to(memory_format=torch.channels_last)
+    models.assert_faithful(net, flax_net, models.normal(1, 170, 4, 4), images=True)
 
 
 def test_linen_boxes_and_bare_parameter_trees():
@@ -203,6 +215,42 @@ def test_an_average_goes_on_as_if_it_had_not_moved(link, net, flax_net, settings
     _assert_agree(ema.module, flax_ema.module)
     back = link.to_torch(flax_ema, du.torch.ModelEMA(net, **settings()))
     torch.testing.assert_close(back.state_dict(), ema.state_dict())
+
+
+def test_an_average_of_only_the_trainable_weights(link, net, flax_net):
+    net.stem.requires_grad_(False)
+    ema = du.torch.ModelEMA(net, 0.5, trainable_only=True)
+    with pytest.raises(ValueError, match=r"source lacks stem\.weight"):
+        link.to_flax(ema, du.flax.ModelEMA(flax_net, 0.5))
+    trainable = nnx.All(nnx.Param, nnx.Not(nnx.PathContains("conv_0")))
+    flax_ema = du.flax.ModelEMA(link.to_flax(net, flax_net), 0.5, trainable_only=trainable)
+    randomise(net.fc, 4)
+    ema.update(net)
+    _assert_agree(ema.module, link.to_flax(ema, flax_ema).module)
+    with pytest.raises(ValueError, match="compare trainable_only"):
+        link.to_flax(du.torch.ModelEMA(net, 0.5), flax_ema)
+
+
+def test_an_average_of_a_users_own(link, net, flax_net):
+    class State(NamedTuple):
+        average: Any
+        previous: Any
+        step: Any
+
+    class Lagged:
+        def init(self, params):
+            start = du.ema.EMA().init(params)
+            return State(start.average, du.ema.EMA().init(params).average, start.step)
+
+        def update(self, state, params):
+            return State(state.previous, du.ema.EMA().init(params).average, state.step + 1)
+
+    ema, flax_ema = du.torch.ModelEMA(net, Lagged()), du.flax.ModelEMA(flax_net, Lagged())
+    ema.update(randomise(net, 3))
+    link.to_flax(ema, flax_ema)
+    ema.update(randomise(net, 4))
+    flax_ema.update(link.to_flax(net, flax_net))
+    _assert_agree(ema.module, flax_ema.module)
 
 
 def test_an_average_fills_a_model_but_not_another_kind_of_average(link, net, flax_net):

@@ -1,0 +1,43 @@
+"""Copying a large array into another layout at close to the speed of memory."""
+
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from dualutils.port._views import Values
+
+_SMALL = 2**18
+_STRIP = 64
+_THREADS = min(os.cpu_count() or 1, 4)
+
+
+def copy(target: Values, source: Values) -> None:
+    """`target[...] = source`, where either may be transposed."""
+    if target.size < _SMALL:
+        target[...] = source
+        return
+    order = np.argsort(-np.abs(source.strides)).tolist()
+    inner = int(np.argmin(np.abs(target.strides)))
+    is_transpose = inner != order[-1]
+    if is_transpose:
+        order.insert(0, order.pop(order.index(inner)))
+    parts = [np.array_split(x.transpose(order), _THREADS) for x in (target, source)]
+    with ThreadPoolExecutor(_THREADS) as pool:  # NumPy releases the GIL while it copies.
+        list(pool.map(_copy_in_strips if is_transpose else _assign, *parts))
+
+
+def _assign(target: Values, source: Values) -> None:
+    target[...] = source
+
+
+def _copy_in_strips(target: Values, source: Values) -> None:
+    """Rows whose length is a power of two compete for the same cache lines; padded ones do not."""
+    length = math.prod(source.shape[1:])
+    rows = np.empty((_STRIP, length + 16), source.dtype)[:, :length]
+    buffer = rows.reshape(_STRIP, *source.shape[1:])
+    for start in range(0, len(source), _STRIP):
+        strip = source[start : start + _STRIP]
+        buffer[: len(strip)] = strip
+        target[start : start + _STRIP] = buffer[: len(strip)]
