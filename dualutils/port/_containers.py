@@ -97,6 +97,11 @@ def is_module(x: Any) -> bool:
     return _weights.is_torch_module(x) or _weights.is_nnx_module(x)
 
 
+def children_of(node: Any) -> dict[Any, Any]:
+    opened = trees.open_node(node)
+    return {} if opened is None else dict(zip(opened[0], opened[1], strict=True))
+
+
 def leaves_of(container: Any) -> dict[Path, Any]:
     if _weights.is_torch_module(container):
         return {(name,): x for name, x in _weights.torch_tensors(container).items()}

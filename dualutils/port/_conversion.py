@@ -9,7 +9,7 @@ import numpy as np
 from dualutils._core import trees
 from dualutils._core.trees import Path
 from dualutils.port import _containers, _weights
-from dualutils.port._containers import Names
+from dualutils.port._containers import Names, children_of
 from dualutils.port._recipes import WeightMap
 from dualutils.port._views import Values
 
@@ -46,7 +46,7 @@ def convert(direction: Direction, source: Any, target: Any, gradients: bool) -> 
     if _is_average(direction.target, target):
         return _convert_average(direction, source, target)
     if _is_average(direction.source, source):
-        source = _children(source)["average"]
+        source = children_of(source)["average"]
     return _fill(direction, source, target, linear=gradients, partial=gradients)
 
 
@@ -152,12 +152,9 @@ def _is_model_ema(x: Any) -> bool:
 
 def _is_average(names: Names, x: Any) -> bool:
     """Whether this is a `ModelEMA`'s state dict, or the state of a `du.ema` average."""
-    return not _containers.is_module(x) and "average" in _children(x) and not names.holds_weights(x)
-
-
-def _children(node: Any) -> dict[Any, Any]:
-    opened = trees.open_node(node)
-    return {} if opened is None else dict(zip(opened[0], opened[1], strict=True))
+    return (
+        not _containers.is_module(x) and "average" in children_of(x) and not names.holds_weights(x)
+    )
 
 
 def _convert_average(direction: Direction, source: Any, target: Any, path: Path = ()) -> Any:
@@ -167,7 +164,7 @@ def _convert_average(direction: Direction, source: Any, target: Any, path: Path 
     if direction.target.holds_weights(target):
         _require_all_averaged(direction, source, target)
         return _fill(direction, source, target, linear=False, partial=True)
-    opened, theirs = trees.open_node(target), _children(source)
+    opened, theirs = trees.open_node(target), children_of(source)
     if opened is None and not theirs:
         if not hasattr(target, "dtype") or math.prod(np.shape(source)) != math.prod(target.shape):
             return source
@@ -176,7 +173,7 @@ def _convert_average(direction: Direction, source: Any, target: Any, path: Path 
     if opened is None or set(opened[0]) != set(theirs):
         raise ValueError(
             f"the two averages are of different kinds: {trees.describe('source', path)} holds "
-            f"{list(theirs)}, and target's {list(_children(target))}"
+            f"{list(theirs)}, and target's {list(children_of(target))}"
         )
     pairs = zip(opened[0], opened[1], strict=True)
     return opened[2]([_convert_average(direction, theirs[k], x, (*path, k)) for k, x in pairs])

@@ -1,5 +1,6 @@
 """Copying a large array into another layout at close to the speed of memory."""
 
+import functools
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ import numpy as np
 from dualutils.port._views import Values
 
 _SMALL = 2**18
-_STRIP = 64
+_STRIP = 128
 _THREADS = min(os.cpu_count() or 1, 4)
 
 
@@ -23,9 +24,20 @@ def copy(target: Values, source: Values) -> None:
     is_transpose = inner != order[-1]
     if is_transpose:
         order.insert(0, order.pop(order.index(inner)))
-    parts = [np.array_split(x.transpose(order), _THREADS) for x in (target, source)]
-    with ThreadPoolExecutor(_THREADS) as pool:  # NumPy releases the GIL while it copies.
-        list(pool.map(_copy_in_strips if is_transpose else _assign, *parts))
+    target, source = target.transpose(order), source.transpose(order)
+    function, share = _copy_in_strips if is_transpose else _assign, -(-len(target) // _THREADS)
+    parts = [slice(start, start + share) for start in range(share, len(target), share)]
+    # NumPy releases the GIL while it copies.
+    others = [_pool(os.getpid()).submit(function, target[part], source[part]) for part in parts]
+    function(target[:share], source[:share])
+    for other in others:
+        other.result()
+
+
+@functools.cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child inherits no threads."""
+    return ThreadPoolExecutor(_THREADS, "dualutils.port")
 
 
 def _assign(target: Values, source: Values) -> None:
@@ -35,8 +47,8 @@ def _assign(target: Values, source: Values) -> None:
 def _copy_in_strips(target: Values, source: Values) -> None:
     """Rows whose length is a power of two compete for the same cache lines; padded ones do not."""
     length = math.prod(source.shape[1:])
-    rows = np.empty((_STRIP, length + 16), source.dtype)[:, :length]
-    buffer = rows.reshape(_STRIP, *source.shape[1:])
+    rows = np.empty((min(_STRIP, len(source)), length + 16), source.dtype)[:, :length]
+    buffer = rows.reshape(-1, *source.shape[1:])
     for start in range(0, len(source), _STRIP):
         strip = source[start : start + _STRIP]
         buffer[: len(strip)] = strip

@@ -127,7 +127,7 @@ def _report(entry: dict[str, Any]) -> Report:
         return {**fields, "error": float(fields["error"])}
 
     findings = [Finding(**with_error(finding)) for finding in entry["findings"]]
-    return Report(**with_error(entry) | {"findings": findings})
+    return Report(**with_error(entry | {"findings": findings}))
 
 
 def _number(x: float) -> float | str:

@@ -153,7 +153,8 @@ def _allocate(shape: Shape, dtype: Any, pieces: Sequence[Piece]) -> Values:
     length = size * np.dtype(dtype).itemsize
     raw = (np.empty if is_covered else np.zeros)(length + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + length].view(dtype).reshape(shape)
+    aligned: Values = raw[start : start + length].view(dtype).reshape(shape)
+    return aligned
 
 
 def count_uses(windows: Iterable[tuple[Window, Shape]], shape: Shape) -> Values:

@@ -1,5 +1,6 @@
 """Reading and writing single weights of either framework, without importing one."""
 
+import functools
 import re
 import sys
 from typing import Any
@@ -64,7 +65,12 @@ def read(x: Any) -> Values:
 
 def dtype_of(x: Any) -> np.dtype[Any] | None:
     """The NumPy dtype of a floating-point array, even an abstract one; None for anything else."""
-    name = str(getattr(x, "dtype", "")).removeprefix("torch.")
+    return _float_dtype(getattr(x, "dtype", None))
+
+
+@functools.cache
+def _float_dtype(dtype: Any) -> np.dtype[Any] | None:
+    name = str(dtype).removeprefix("torch.")
     return np.dtype(getattr(ml_dtypes, name, name)) if "float" in name else None
 
 

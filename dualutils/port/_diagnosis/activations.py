@@ -21,7 +21,8 @@ class Activation(NamedTuple):
 
 
 def _tanh_gelu(x: Values) -> Values:
-    return 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    gate: Values = 0.5 + 0.5 * np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))
+    return x * gate
 
 
 def _elu(x: Values, alpha: float = 1.0) -> Values:

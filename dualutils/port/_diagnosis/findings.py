@@ -85,7 +85,7 @@ def _stretches(
             sources,
             trace.settings,
         )
-        yield step, call and call.weight, stretch
+        yield step, call.weight if call else None, stretch
         if step.site and call:
             partners[step.site.output] = call.output
 

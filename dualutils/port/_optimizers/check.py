@@ -72,8 +72,8 @@ def compare(
     for trial in (trial for trial in _TRIALS if trial.has_history or not step):
         try:
             steps = _one_step(weights, optimizer, parameters, tx, params, slots, step, trial)
-        except _CannotCarry as error:
-            return Report(math.nan, [Finding("optimizer", "tx", math.nan, f"{error.__cause__}.")])
+        except _CannotCarry as refusal:
+            return Report(math.nan, [Finding("optimizer", "tx", math.nan, f"{refusal.__cause__}.")])
         for name, (ours, theirs) in steps.items():
             error = relative_error(ours, theirs) if theirs.any() else float(ours.any())
             largest = max(largest, error)

@@ -58,8 +58,11 @@ def fill_state(
             else:
                 value = np.zeros(like.shape, _weights.dtype_of(like))
             new[path] = _weights.place_like(value, like)
-        if moment.count is not None and (own := _own_step(weights, parameters, moment)) is not None:
-            new[moment.count] = _count(own, contents.counters[moment.count])
+        if (
+            moment.counter is not None
+            and (own := _own_step(weights, parameters, moment)) is not None
+        ):
+            new[moment.counter] = _count(own, contents.counters[moment.counter])
     return trees.map_leaves(lambda path, leaf: new.get(path, leaf), state)
 
 
@@ -83,8 +86,8 @@ def to_torch(weights: WeightMap, source: Any, model: Any, optimizer: Any) -> Non
             read = functools.partial(_flax_moment, holders, key)
             value = weights.torch_weight(name, read, _weights.dtype_of(x), linear=True)
             state[key] = _weights.place_like(value, x) / _rate_factor(moment, group)
-            if moment.count is not None:
-                state["step"] = counts[moment.count]
+            if moment.counter is not None:
+                state["step"] = counts[moment.counter]
         if "step" in state:
             state["step"] = torch.tensor(float(state["step"]))
         saved["state"][index_of[id(x)]] = state

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dualutils._core import trees
 from dualutils._core.trees import Path
-from dualutils.port._containers import Names
+from dualutils.port._containers import Names, children_of
 
 # For each of optax's states, torch's key for each field.
 _STATES: dict[str, dict[str, str]] = {
@@ -22,11 +22,11 @@ _COUNTERS = ("count", "gradient_step")
 
 
 class Moment(NamedTuple):
-    """`leaves` has the paths and arrays by Flax name. `count` is the path of its own counter."""
+    """`leaves` has the paths and arrays by Flax name. `counter` is the path of its own counter."""
 
     key: str
     leaves: dict[str, tuple[Path, Any]]
-    count: Path | None
+    counter: Path | None
     includes_rate: bool
 
 
@@ -44,8 +44,7 @@ def contents_of(state: Any, names: Names) -> Contents:
 
 
 def _visit(node: Any, path: Path, names: Names, found: Contents, *, includes_rate: bool) -> None:
-    opened = trees.open_node(node)
-    children = dict(zip(opened[0], opened[1], strict=True)) if opened else {}
+    children = children_of(node)
     keys, count = _keys_of(node, children), None
     for name in _COUNTERS:
         for inner, leaf in trees.flatten(children.get(name)).items():
@@ -63,8 +62,7 @@ def _visit(node: Any, path: Path, names: Names, found: Contents, *, includes_rat
             # optax.rmsprop applies the rate before the momentum, and torch after it.
             is_late = len(children) == 3 and len(previous) == 2 and "square_avg" in previous[0]
             _visit(child, (*path, name), names, found, includes_rate=is_late)
-            inner = trees.open_node(child)
-            previous.append(_keys_of(child, dict.fromkeys(inner[0] if inner else ())).values())
+            previous.append(_keys_of(child, children_of(child)).values())
 
 
 def _keys_of(node: Any, children: Mapping[Any, Any]) -> dict[str, str]:

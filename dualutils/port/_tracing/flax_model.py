@@ -60,6 +60,7 @@ class FlaxModel:
     def __init__(self, model: Any, variables: Any, call: Callable[..., Any] | None) -> None:
         self._model, self._call = model, call or (lambda model, *inputs: model(*inputs))
         self.has_own_call = call is not None
+        tree: Any
         if isinstance(model, nnx.Module):
             if variables is not None:
                 raise TypeError("variables is for Linen; an NNX model holds its own")
@@ -110,7 +111,7 @@ class FlaxModel:
         def function(weights: Sequence[Any], *arguments: Any) -> list[Any]:
             given = dict(zip(self.shapes, weights, strict=True))
             leaves = [given[n] if n in given else _concrete(x) for n, x in self._leaves.items()]
-            model = self._bind(self._structure.unflatten(leaves))
+            model = self._bind(jax.tree.unflatten(self._structure, leaves))
             outputs = named_outputs(self._call(model, *arguments), _is_array)
             names.extend(outputs)
             return list(outputs.values())
@@ -151,7 +152,7 @@ def _is_array(x: Any) -> bool:
 def _concrete(leaf: Any) -> Any:
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
-    if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return jnp.broadcast_to(jax.random.key(0), leaf.shape)
     return np.zeros(leaf.shape, leaf.dtype)
 
@@ -210,9 +211,10 @@ def _observing() -> Iterator[Settings]:
         with jax.named_scope(jax_trace.SAME_POOL if padding == "SAME" else "pool"):
             return pool(x, init, reduce, window, strides, padding)
 
-    pool, settings = pooling.pool, Settings()
+    pool: Callable[..., Any] = pooling.pool
+    settings = Settings()
     token = _settings.set(settings)
-    pooling.pool = labelled_pool  # type: ignore[assignment]
+    pooling.pool = labelled_pool
     try:
         with linen.intercept_methods(interceptor):
             yield settings

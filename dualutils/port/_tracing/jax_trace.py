@@ -164,7 +164,7 @@ def _view_after(op: str, params: Mapping[str, Any], view: View, shape: Shape) ->
         return view.transpose(params["permutation"])
     if op == "rev":
         return view.flip(params["dimensions"])
-    if op == "slice" and math.prod(shape):
+    if op == "slice" and 0 not in shape:
         cuts = enumerate(numpy_ops.slices(params))
         return functools.reduce(lambda view, cut: view.take(*cut), cuts, view)
     if op in ("reshape", "squeeze", "broadcast_in_dim") and math.prod(shape) == view.size:
@@ -187,7 +187,7 @@ def _in_jax(eqn: Any) -> Callable[..., Any]:
 
 
 def _is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.extended))
+    return bool(jnp.issubdtype(dtype, jax.dtypes.extended))
 
 
 def _is_float_cast(eqn: Any) -> bool:

@@ -27,7 +27,7 @@ class TorchModel:
     def __init__(self, model: Any, call: Callable[..., Any] | None) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"torch_model must be a torch.nn.Module, got {type(model).__name__}")
-        self.module = unwrap(model)
+        self.module: nn.Module = unwrap(model)
         self._call = call or (lambda model, *inputs: model(*inputs))
         self._real: dict[str, Tensor] = {}
         self.aliases: dict[str, str] = {}
@@ -111,7 +111,7 @@ class TorchModel:
         with torch.no_grad():
             for name, x in self._weights.items():
                 x.copy_(whole(self._real[name]))
-        with self._isolated(), FullPrecision():
+        with self._isolated(), FullPrecision():  # type: ignore[no-untyped-call]
             outputs = named_outputs(self._call(model, *self._tensors(inputs)), torch.is_tensor)
         arrays = {name: np.array(read(x)) for name, x in outputs.items()}
         for x in self._weights.values():
@@ -181,7 +181,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
 @contextlib.contextmanager
 def _unrolled(model: nn.Module) -> Iterator[None]:
     stock = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-    layers = [module for module in model.modules() if type(module).forward in stock]
+    layers: list[Any] = [module for module in model.modules() if type(module).forward in stock]
     for layer in layers:
         vars(layer)["forward"] = functools.partial(torch_rnn.unroll, layer)
     try:

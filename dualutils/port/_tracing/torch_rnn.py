@@ -32,7 +32,7 @@ def unroll(rnn: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     is_lstm, directions = rnn.mode == "LSTM", ["", "_reverse"][: 1 + rnn.bidirectional]
     time_axis = int(rnn.batch_first and x.ndim == 3)
     sizes = [rnn.proj_size or rnn.hidden_size, rnn.hidden_size][: 1 + is_lstm]
-    steps, finals = list(x.unbind(time_axis)), []
+    steps, finals = list(x.unbind(time_axis)), list[State]()
     for layer in range(rnn.num_layers):
         outputs = []
         for direction in directions:

@@ -36,7 +36,7 @@ class Recorder(TorchDispatchMode):
     """Builds `graph` while the model runs. Kernels in `to_rescale` are rescaled on first use."""
 
     def __init__(self, weights: Mapping[str, Tensor], to_rescale: set[str]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.graph = Graph({name: tuple(x.shape) for name, x in weights.items()})
         self._weights, self._to_rescale = weights, set(to_rescale)
         self._names = {_storage(x): name for name, x in weights.items()}
