@@ -46,6 +46,6 @@ class StatefulModule(nnx.Module, Generic[_State]):
                 set_value(getattr(self, name), value)
 
     def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` switch between training and evaluation."""
+        """Lets `nnx.view` switch to evaluation, with `deterministic` true, or to training."""
         if deterministic is not None:
             self.deterministic = deterministic
