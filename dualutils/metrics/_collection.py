@@ -33,7 +33,7 @@ class Collection:
     """Metrics that take the same batch, as one metric.
 
     The classification metrics and `Summed` ones share their work on the logits and their totals,
-    so with `across` they make two collectives in all. Any other `Metric` makes its own update.
+    so with `across` they make two collectives at most. Any other `Metric` makes its own update.
 
     Args:
         **metrics: The metrics, by name.

@@ -1,6 +1,7 @@
 """Named totals, packed into one vector of exact counts and one of compensated sums.
 
-However many metrics share them, a step then makes one addition and one collective of each kind.
+However many metrics share them, a step then makes one addition of each kind, and two collectives
+at most.
 """
 
 import math
@@ -76,13 +77,23 @@ def add(
             flat = _sum_by_position(backend, slot, position, _masked(backend, slot, value, mask, 0))
         (counts if slot.exact else sums).append(flat)
     joined = [x[0] if len(x) == 1 else backend.xp.concat(x) for x in (counts, sums) if len(x) > 0]
-    joined = collectives.total(backend, joined, replicas)
+    joined = _over_replicas(backend, joined, replicas)
     tally, total, lost = totals
     if tally is not None:
         tally = tallies.add(backend, tally, joined[0])
     if total is not None:
         total, lost = _kahan_add(backend, total, joined[-1] + lost)
     return Totals(tally, total, lost)
+
+
+def _over_replicas(backend: Backend, vectors: list[Array], replicas: Replicas) -> list[Array]:
+    xp = backend.xp
+    if replicas is None or len(vectors) == 1 or vectors[0].dtype != xp.int64:
+        return collectives.total(backend, vectors, replicas)
+    # Where there are 64 bits, a float holds a step's counts exactly, and one message carries all.
+    joined = xp.concat([xp.astype(x, xp.float64) for x in vectors])
+    (joined,), size = collectives.total(backend, [joined], replicas), vectors[0].shape[0]
+    return [xp.astype(joined[:size], xp.int64), joined[size:]]
 
 
 def _masked(backend: Backend, slot: Slot, value: Array, mask: Array, own_axes: int) -> Array:

@@ -7,7 +7,6 @@ import pytest
 
 import dualutils as du
 from dualutils import distributed as dist
-from dualutils.distributed._gather import gather_list
 from metrics.cases import CLASSES, assert_scores, make_case
 from support.processes import run_ranks
 from support.runner import assert_identical
@@ -114,7 +113,8 @@ def job(backend):
         found["collectives"] = count_collectives(lambda: update(start(), own, "data"))
 
     moments, features = du.generative.Moments(2), 1e8 + np.float64(CASE.logits[:, :2])
-    features = du.asarray(features, backend="torch") if backend == "torch" else features
+    if backend == "torch":
+        features = du.asarray(features, backend="torch", dtype="float64")
     state = moments.update(moments.init(), features) if rank else moments.init()
     found["sigma"] = moments.compute(dist.sync(moments, state)).sigma
 
@@ -127,10 +127,10 @@ def job(backend):
     items = [
         {"boxes": du.asarray(np.full((i, 4), i), backend=backend), "id": str(i)} for i in indices
     ]
-    items = gather_list(items, indices=indices, mask=[rank == 1 or i != 3 for i in indices])
+    items = dist.gather_list(items, indices=indices, mask=[rank == 1 or i != 3 for i in indices])
     found["frameworks"] = {type(x["boxes"]) is type(own[0]) for x in items}
     found["boxes"] = [(x["id"], du.to_numpy(x["boxes"]).tolist()) for x in items]
-    found["one idle"] = gather_list(["a", "b"] if rank else [])
+    found["one idle"] = dist.gather_list(["a", "b"] if rank else [])
     return found
 
 
@@ -153,8 +153,8 @@ def test_gather_warns_of_a_detector_s_list_and_gather_list_keeps_it(eager):
     items = [{"boxes": eager.array(np.ones((n, 4)), "bfloat16")} for n in (2, 0, 1)]
     with pytest.warns(UserWarning, match="use gather_list"):
         dist.gather(items)
-    assert_identical(gather_list(items, mask=eager.array([True, False, True])), items[::2])
+    assert_identical(dist.gather_list(items, mask=eager.array([True, False, True])), items[::2])
     with pytest.raises(ValueError, match="items has 3 entries, but indices has 2"):
-        gather_list(items, indices=[0, 1])
+        dist.gather_list(items, indices=[0, 1])
     with pytest.raises(TypeError, match="items must be a list"):
-        gather_list(items[0])
+        dist.gather_list(items[0])
