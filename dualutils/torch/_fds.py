@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -61,8 +61,7 @@ class FDSLayer(StatefulModule[FDSState]):
         _layers.require_labels(labels)
         self._require_across_in_a_job()
         if not (self.online or self._in_pass):
-            return self.fds.apply(self.state, features, labels, mask=mask)
-        calibrated: Tensor
+            return cast(Tensor, self.fds.apply(self.state, features, labels, mask=mask))
         calibrated, state = _layers.step(
             self.fds,
             self.state,
@@ -74,7 +73,7 @@ class FDSLayer(StatefulModule[FDSState]):
             donate=True,
         )
         self._store(state)
-        return calibrated
+        return cast(Tensor, calibrated)
 
     @contextlib.contextmanager
     def statistics_pass(self) -> Iterator[None]:
@@ -108,7 +107,8 @@ class FDSLayer(StatefulModule[FDSState]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Layers that 0.1.0 pickled have none of these.
         init = functools.partial(state["fds"].init, state["feature_dim"])
-        super().__setstate__({"_init": init, "online": True, **state, "_in_pass": False})
+        state = {"_init": init, "online": True, **state, "_in_pass": False}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         """The settings, for the module's `repr`."""
