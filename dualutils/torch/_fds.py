@@ -61,7 +61,7 @@ class FDSLayer(StatefulModule[FDSState]):
         _layers.require_labels(labels)
         self._require_across_in_a_job()
         if not (self.online or self._in_pass):
-            return cast(Tensor, self.fds.apply(self.state, features, labels, mask=mask))
+            return self.fds.apply(self.state, features, labels, mask=mask)
         calibrated, state = _layers.step(
             self.fds,
             self.state,
