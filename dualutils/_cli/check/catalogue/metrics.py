@@ -8,6 +8,7 @@ import numpy as np
 
 import dualutils as du
 from dualutils._cli.check.case import Case, Inputs, Step
+from dualutils._core import trees
 from dualutils._core.types import Array, Tree
 
 
@@ -32,7 +33,9 @@ def cases(data: Inputs) -> Iterator[Case]:
 
     def streamed(metric: Any, mask: Array, *batch: Array) -> Tree:
         state = metric.update(metric.init(like=mask), *batch, mask=mask)
-        return metric.compute(metric.merge(state, metric.update(state, *batch, mask=mask)))
+        result = metric.compute(metric.merge(state, metric.update(state, *batch, mask=mask)))
+        # Per-class values are NumPy on every backend, which a case would take for a fault.
+        return trees.map_leaves(lambda _, x: np.asarray(x).tolist(), result)
 
     logits, labels, mask = data.tied(64, 40), data.below(40, 64), data.mask(64)
     binary = data.tied(64, 2), data.below(2, 64)
