@@ -57,7 +57,7 @@ def cases(data: Inputs) -> Iterator[Case]:
     collection = metrics.Collection(
         top=metrics.TopKAccuracy(2), classes=metrics.Classification(5), fit=metrics.Calibration()
     )
-    for metric, batch in [
+    streams: list[tuple[du.metrics.Metric, tuple[Array, ...]]] = [
         (classification, (scores, known)),
         (metrics.Calibration(), (scores, known)),
         (metrics.AUROC(512), (scores[:, 0].copy(), several[:, 0].copy())),
@@ -67,7 +67,8 @@ def cases(data: Inputs) -> Iterator[Case]:
         (metrics.Mean(), (data.normal(64, 3),)),
         (metrics.TopKAccuracy((5, 20)), (logits, labels)),
         (metrics.RealFakeAccuracy(), binary),
-    ]:
+    ]
+    for metric, batch in streams:
         name = f"metrics.{'Summed' if isinstance(metric, _Errors) else type(metric).__name__}"
         yield Case(name, partial(streamed, metric), (mask, *batch))
         yield Step(name, partial(update, metric), (mask, *batch), init=metric.init)
