@@ -27,7 +27,7 @@ format: .venv/dev.stamp
 	$(BIN)/ruff format .
 
 docs: .venv/dev.stamp
-	$(BIN)/mkdocs build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: .venv/bench.stamp
 	$(BIN)/python benchmarks/run.py --device $(DEVICE) $(TOPICS)
@@ -39,7 +39,7 @@ test-peers:
 	bash tests/peers/run.sh
 
 test-matrix: .venv/dev.stamp
-	$(BIN)/python tests/matrix/run.py $(ONLY)
+	$(BIN)/python tests/matrix/run.py $(ONLY) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or newer is needed')"

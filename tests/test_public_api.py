@@ -72,7 +72,8 @@ def describe(name, value):
 def stored_states():
     fds = du.imbalance.FDS(np.arange(3), du.imbalance.kernel_window(size=1))
     yield fds, fds.init(2)
-    yield du.ema.EMA(), du.ema.EMA().init({})
+    for average in (du.ema.EMA(), du.ema.PowerEMA(), du.ema.SWA(), du.ema.PostHocEMA()):
+        yield average, average.init({})
     metrics = du.metrics.Mean(), du.metrics.TopKAccuracy(), du.metrics.RealFakeAccuracy()
     for settings in (*metrics, du.generative.Moments(2), du.curriculum.DataParameters()):
         yield settings, settings.init()

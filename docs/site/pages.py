@@ -105,7 +105,7 @@ def undocumented() -> Iterator[str]:
             yield f"{name} has no docstring"
         elif inspect.isfunction(value) or inspect.isclass(value):
             if inspect.isclass(value):
-                text += value.__init__.__doc__ or ""
+                text += "".join(f"\n{x.__doc__}" for x in (value.__init__, *value.__mro__[1:-1]))
             for argument in arguments_of(name):
                 if not re.search(
                     rf"^\s*\**{argument}( \(.*\))?:|`{argument}\b", text, re.MULTILINE
@@ -115,5 +115,7 @@ def undocumented() -> Iterator[str]:
 
 def arguments_of(name: str) -> list[str]:
     line = re.search(rf"^{re.escape(name)}\((.*)\)$", PUBLIC_API.read_text(), re.MULTILINE)
-    without_defaults = re.sub(r"\([^()]*\)", "", line[1]) if line else ""
+    if line is None or line[1] == "*args, **kwargs":  # A class without a constructor of its own.
+        return []
+    without_defaults = re.sub(r"\([^()]*\)", "", line[1])
     return re.findall(r"(?:^|, )\**([a-zA-Z]\w*)", without_defaults)
