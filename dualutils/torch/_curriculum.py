@@ -102,7 +102,8 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Modules that 0.1.0 pickled have none of these.
         added = {"label_smoothing": 0.0, "ignore_index": None, "class_axis": -1}
-        super().__setstate__({"_init": state["data_parameters"].init, **added, **state})
+        state = {"_init": state["data_parameters"].init, **added, **state}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         """The settings, for the module's printed form."""
