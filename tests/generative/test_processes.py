@@ -9,7 +9,7 @@ import pytest
 
 import dualutils as du
 from dualutils.generative import Inception, Moments, evaluate
-from dualutils.generative._networks import _inception_weights
+from dualutils.generative._networks import _inception_weights, _vision
 from generative.material import colours, moments_of, random_images, serving, write_folder
 from support.processes import run_ranks
 from support.runner import assert_close
@@ -17,6 +17,7 @@ from support.runner import assert_close
 pytestmark = pytest.mark.slow
 
 FEATURES = (1000 + np.random.RandomState(0).randn(12, 3)).astype(np.float32)
+PRECISE = 1e6 + np.random.RandomState(0).randn(12, 3) / 1000
 # An odd number of batches, and then too few for the second process to have one.
 SIZES = [(23, 5), (4, 50)]
 
@@ -35,6 +36,18 @@ def evaluations(backend, folder, collective):
         settings = {"num_samples": count, "batch_size": batch_size, "collective": collective}
         result = evaluate(sample, folder, extractor=colours, value_range=(-1, 1), **settings)
         results.append((dataclasses.astuple(result)[:3], seeds))
+    return results
+
+
+def pair_scores(folder):
+    """With an odd number of batches, and then with none for the second process."""
+    fake, results = random_images(1030, 4, 4, 3, seed=1), []
+    for count, batch_size in [(1030, 150), (7, 50)]:
+        settings = {"num_samples": count, "batch_size": batch_size, "kid": True, "prdc": True}
+        result = evaluate(
+            lambda i, _: fake[i], folder, extractor=colours, collective=True, **settings
+        )
+        results.append((*result.kid, *result.prdc))
     return results
 
 
@@ -79,11 +92,20 @@ def errors_of_any_kind():
 
 
 def job(backend, folder, digest):
+    import jax  # noqa: F401
+    import torch  # noqa: F401
+
+    du.set_backend(None)
+    rank, moments = du.distributed.rank(), Moments(3)
+    results = {"framework": _vision.onto_framework(random_images(1, 4, 4, 3), None)[0].name}
     du.set_backend(backend)
-    rank, moments, results = du.distributed.rank(), Moments(3), {}
     rows = du.asarray(FEATURES[:2] if rank == 0 else FEATURES[2:])
     state = du.distributed.sync(moments, moments.update(moments.init(), rows))
     results["moments"] = [moments.compute(state)]
+    with du.use_backend("numpy"):
+        state = moments.init() if rank else moments.update(moments.init(), PRECISE)
+        results["idle"] = moments.compute(du.distributed.sync(moments, state))
+    results["pairs"] = pair_scores(folder)
     results["failure"] = failure_on_the_second_process()
     results["errors"] = errors_of_any_kind()
     results["collective"] = evaluations(backend, folder, collective=True)
@@ -160,6 +182,25 @@ def test_moments_of_uneven_shards(jobs, backend):
     for results in jobs[backend]:
         for result in results["moments"]:
             assert_close((result.mu, result.sigma), moments_of(np.float64(FEATURES)), rtol=0)
+
+
+@on_each_framework
+def test_float64_moments_with_an_idle_rank(jobs, backend):
+    for results in jobs[backend]:
+        found = results["idle"]
+        assert found.count == 12
+        assert_close((found.mu, found.sigma), moments_of(PRECISE), rtol=1e-9, atol=0)
+
+
+@on_each_framework
+def test_two_processes_give_the_kid_and_prdc_of_one(jobs, folder, backend):
+    for results in jobs[backend]:
+        assert_close(results["pairs"], pair_scores(folder), rtol=1e-10, atol=0)
+
+
+@on_each_framework
+def test_host_images_run_on_the_job_s_framework_when_both_are_imported(jobs, backend):
+    assert [results["framework"] for results in jobs[backend]] == [backend] * 2
 
 
 def test_ranks_that_start_together_download_once(jobs, inception):
