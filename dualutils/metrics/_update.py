@@ -47,7 +47,8 @@ def update(
         raise TypeError(f"update needs {reads} and labels, got {len(arrays)} arrays")
     names = [f"batch[{i}]" for i in range(len(arrays))] if reads is None else [reads, "labels"]
     named = {names[i]: arrays[i] for i in range(len(arrays))}
-    backend, (*batch, mask, totals) = dispatch(**named, mask=mask, state=totals)
+    backend, values = dispatch(**named, mask=mask, state=totals)
+    batch, mask, totals = values[:-2], values[-2], values[-1]
     replicas = collectives.find(backend, across, *batch)
 
     keys = None
