@@ -70,6 +70,10 @@ def audit_step(backend: str, device: str, instances: int) -> Call:
     return step
 
 
+def in_turn(*calls: Call) -> Call:
+    return lambda: [call() for call in calls]
+
+
 def cross_entropy_step(backend: str, device: str) -> Call:
     logits, labels, _ = inputs(backend, device, 1)
     if backend == "torch":
@@ -106,6 +110,13 @@ def rows(device: str) -> Iterator[Row]:
             audit_step(backend, device, 1_280_000),
             plain,
             at_most=1,
+        )
+        yield compare(
+            "Curriculum (for_run) step + backward + LabelAudit.update",
+            backend,
+            in_turn(*(step(backend, device, 1_280_000) for step in (curriculum_step, audit_step))),
+            plain,
+            at_most=3.5,
         )
         for name, step in (("Curriculum step", curriculum_step), ("LabelAudit.update", audit_step)):
             yield compare(

@@ -55,14 +55,12 @@ def label_and_rival(logits: Array, labels: Array) -> tuple[Array, Array]:
     at_label = take_along(logits, labels[:, None])[:, 0]
     others = jnp.where(_is_label(logits, labels), -jnp.inf, logits)
     best = others.max(axis=-1)
-    # On the CPU, a minimum of floats is several times faster than argmax. The two differences
-    # have opposite signs, or XLA would share them, and store them in between.
-    order = jnp.sign(best[:, None] - others) * logits.shape[1]
-    order = order + lax.broadcasted_iota(logits.dtype, logits.shape, 1)
-    rivals = order.min(axis=-1).astype(labels.dtype)
-    odds = jnp.exp(others - best[:, None]).sum(axis=-1)
+    behind = others - best[:, None]
+    # On the CPU, a maximum of floats is several times faster than argmax.
+    order = jnp.sign(behind) * logits.shape[1] - lax.broadcasted_iota(logits.dtype, logits.shape, 1)
+    rivals = (-order.max(axis=-1)).astype(labels.dtype)
     pair = jnp.stack([at_label - best, jnp.zeros_like(best)], -1)
-    log_total = jnp.logaddexp(pair[:, 0], jnp.log(odds))
+    log_total = jnp.logaddexp(pair[:, 0], jnp.log(jnp.exp(behind).sum(axis=-1)))
     return pair - log_total[:, None], jnp.stack([labels, rivals], -1)
 
 
