@@ -69,6 +69,7 @@ class TestPlantedDifference:
         assert failures(fn, X, grad=True, jit=False)[0] == [("gradients", "jax")]
 
 
+@pytest.mark.slow
 def test_differences_that_only_appear_when_compiled():
     fn = doubled_when_compiled
     assert failures(fn, X)[0] == [("results", "torch.compile"), ("results", "jax.jit")]
@@ -78,6 +79,7 @@ def test_differences_that_only_appear_when_compiled():
     ]
 
 
+@pytest.mark.slow
 def test_torch_keeps_compiling_past_its_limit_for_one_function():
     with torch._dynamo.config.patch(recompile_limit=1):
         for size in (1, 2, 3):
@@ -87,6 +89,7 @@ def test_torch_keeps_compiling_past_its_limit_for_one_function():
             assert found == [("results", "torch.compile")]
 
 
+@pytest.mark.slow
 def test_callables_of_every_kind_are_compiled():
     names = {"__name__": "__main__", "torch": torch}
     exec("def fn(x, a=1, *, b=2): return x + a * b * torch.compiler.is_compiling()", names)

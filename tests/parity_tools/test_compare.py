@@ -105,5 +105,7 @@ def test_dataclasses_flax_states_and_keys_are_opened():
     assert compare(Result(torch.ones(2)), Result(jnp.zeros(2))).leaves[0].path == ("mean",)
     a, b = (nnx.state(nnx.Dropout(0.5, rngs=nnx.Rngs(seed))) for seed in (0, 1))
     assert compare(a, a)
-    assert [leaf.path[:2] for leaf in compare(a, b).leaves if leaf.problem] == [("rngs", "key")]
+    (differing,) = [leaf.path for leaf in compare(a, b).leaves if leaf.problem]
+    # Older releases of Flax also name the stream.
+    assert [part for part in differing if part != "default"][:2] == ["rngs", "key"]
     assert compare(jax.random.key(0), jax.random.key(0))
