@@ -4,6 +4,7 @@ import dualutils_jax
 import dualutils_jax.group
 import dualutils_jax.probes
 import dualutils_jax.seeding
+import dualutils_jax.selfcheck
 import dualutils_jax.storage
 import dualutils_jax.vision
 import dualutils_numpy
@@ -17,13 +18,14 @@ import dualutils_torch.pickles
 import dualutils_torch.pretrained
 import dualutils_torch.probes
 import dualutils_torch.seeding
+import dualutils_torch.selfcheck
 import dualutils_torch.storage
 import dualutils_torch.vision
-from dualutils._core.probes import Probes
+from dualutils._core.probes import Probes, SelfCheck
 from dualutils._core.processes import Group
 from dualutils._core.protocol import Backend
+from dualutils._core.storage import Pickles, Storage
 from dualutils._core.transfers import Transfer
-from dualutils.checkpoint._storage import Pickles, Storage
 from dualutils.generative._networks._vision import Pretrained, Vision
 from dualutils.run._seeding import Seeding
 
@@ -36,3 +38,4 @@ storage: list[Storage] = [dualutils_numpy.storage, dualutils_torch.storage, dual
 pickles: list[Pickles] = [dualutils_torch.pickles]
 vision: list[Vision] = [dualutils_torch.vision, dualutils_jax.vision]
 pretrained: list[Pretrained] = [dualutils_torch.pretrained]
+selfcheck: list[SelfCheck] = [dualutils_torch.selfcheck, dualutils_jax.selfcheck]

@@ -1,4 +1,4 @@
-"""Arrays and PRNG keys to and from a checkpoint. See `dualutils.checkpoint._storage.Storage`."""
+"""Arrays and PRNG keys to and from a checkpoint. See `dualutils._core.storage.Storage`."""
 
 from typing import Any
 

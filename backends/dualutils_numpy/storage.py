@@ -1,4 +1,4 @@
-"""NumPy arrays to and from a checkpoint. See `dualutils.checkpoint._storage.Storage`."""
+"""NumPy arrays to and from a checkpoint. See `dualutils._core.storage.Storage`."""
 
 from typing import Any
 

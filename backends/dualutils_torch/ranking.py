@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dualutils_torch.arrays import can_branch_on
+from dualutils_torch.versions import can_view_bits
 
 __all__ = ["count_ahead", "top_indices"]
 
@@ -22,6 +23,8 @@ def top_indices(x: Tensor, k: int) -> Tensor:
     if k == 1 and x.is_cuda and x.is_floating_point() and x.itemsize <= 4:
         # -inf becomes the lowest float64, so NaN can go below it. argmax takes the first of equals.
         return x.double().nan_to_num(nan=-math.inf).argmax(-1, keepdim=True)
+    if not can_view_bits():
+        return _sorted_indices(x)[..., :k].clone()
     keys = _integer_keys(x)
     if x.itemsize <= 4:
         return _top_of_small_keys(keys, k)

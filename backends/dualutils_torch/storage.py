@@ -1,4 +1,4 @@
-"""Tensors and DTensors to and from a checkpoint. See `dualutils.checkpoint._storage.Storage`."""
+"""Tensors and DTensors to and from a checkpoint. See `dualutils._core.storage.Storage`."""
 
 import functools
 import sys

@@ -14,6 +14,12 @@ _backends: Any = torch.backends
 # From 2.9. The older switches raise once a program has used these.
 _HAS_FP32_PRECISION = hasattr(_backends, "fp32_precision")
 _HAS_ALL_GATHER_SINGLE = hasattr(dist, "all_gather_single")
+_VMAPS_DTYPE_VIEWS = torch.__version__ >= "2.13"
+
+
+def can_view_bits() -> bool:
+    """Whether `x.view(dtype)` works now. Older releases have no rule for it under vmap."""
+    return _VMAPS_DTYPE_VIEWS or not torch._C._are_functorch_transforms_active()
 
 
 def all_gather_single(joined: Tensor, part: Tensor, group: Any = None) -> None:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from dualutils._core import trees
 from dualutils._core.backends import is_array
+from dualutils._core.storage import Storage, owner_of, storage
 from dualutils._core.types import Array, Tree
 from dualutils.checkpoint import _dtypes
 from dualutils.checkpoint._container import Tensor
 from dualutils.checkpoint._decoding import open_container
-from dualutils.checkpoint._storage import Storage, owner_of, storage
 
 MAX_DEPTH = 64
 

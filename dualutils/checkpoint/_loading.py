@@ -9,13 +9,13 @@ from dualutils import distributed
 from dualutils._core import validation
 from dualutils._core.backends import BackendName, load_backend, load_hooks
 from dualutils._core.files import StrPath, as_path
+from dualutils._core.storage import Pickles
 from dualutils._core.types import Tree
 from dualutils.checkpoint import _background
 from dualutils.checkpoint._container import explain_stand_in, is_safetensors
 from dualutils.checkpoint._decoding import read_process_names
 from dualutils.checkpoint._restoring import Restorer
 from dualutils.checkpoint._sources import File, Source, open_checkpoint, open_source, select_like
-from dualutils.checkpoint._storage import Pickles
 
 
 def load(

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualutils._core import trees
+from dualutils._core.storage import owner_of, storage, storage_if_installed
 from dualutils._core.types import Array, Tree
 from dualutils.checkpoint import _dtypes
 from dualutils.checkpoint._decoding import (
@@ -24,7 +25,6 @@ from dualutils.checkpoint._decoding import (
 )
 from dualutils.checkpoint._encoding import plain_static_fields
 from dualutils.checkpoint._sources import Source
-from dualutils.checkpoint._storage import owner_of, storage, storage_if_installed
 
 
 class Restorer:

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from dualutils import checkpoint
 from dualutils._core import trees, validation
-from dualutils._core.backends import framework_of, installed_backends, load_backend, load_hooks
+from dualutils._core.backends import installed_backends, load_backend
 from dualutils._core.files import StrPath, as_path
+from dualutils._core.storage import owner_of, storage
 from dualutils._core.types import Array, Tree
 from dualutils.ema import _fitting, _snapshots
 from dualutils.ema._adapting import is_scheduled
@@ -112,11 +113,6 @@ def _framework(like: Tree, saved: str) -> str:
     return next(map(_owner, trees.flatten(like).values()), "numpy")
 
 
-def _owner(like: Any) -> str:
-    """As `framework_of`, but also for an abstract JAX array."""
-    return framework_of(like) or ("jax" if hasattr(like, "sharding") else "numpy")
-
-
 def _warn_if_poor(target: Any, fit: _fitting.Fit, headers: list[_snapshots.Header]) -> None:
     if fit.error > _WORST_FIT:
         warnings.warn(
@@ -171,7 +167,7 @@ def _add_up(
                     return _place(path, values, pattern)
                 if last_names[path] in copied:
                     return values
-                return load_hooks(framework, "storage").wrap_on_host(values, None)
+                return storage(framework).wrap_on_host(values, None)
 
             return trees.map_leaves(leaf, structure)
 
@@ -205,7 +201,7 @@ def _require_shape(path: trees.Path, shape: tuple[int, ...], saved: tuple[int, .
 
 
 def _place(path: trees.Path, values: NDArray[Any], like: Any) -> Array:
-    storage = load_hooks(_owner(like), "storage")
-    dtype, shape, _ = storage.describe(like)
+    hooks = storage(owner_of(like) or "numpy")
+    dtype, shape, _ = hooks.describe(like)
     _require_shape(path, shape, values.shape)
-    return storage.place(values.astype(dtype, copy=False), like)
+    return hooks.place(values.astype(dtype, copy=False), like)

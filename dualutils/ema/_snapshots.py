@@ -16,9 +16,10 @@ import xxhash
 from dualutils import checkpoint, distributed
 from dualutils._core import trees, validation
 from dualutils._core.arrays import asarray
-from dualutils._core.backends import backend_of, is_array, load_hooks
+from dualutils._core.backends import backend_of, is_array
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.processes import failing_together
+from dualutils._core.storage import storage
 from dualutils._core.types import Array, Tree
 
 VERSION = 1
@@ -81,7 +82,7 @@ def write(directory: StrPath, contents: Contents, dtype: Any, collective: bool) 
 
 
 def _is_local(x: Any) -> bool:
-    return not is_array(x) or bool(load_hooks(backend_of(x).name, "storage").is_local(x))
+    return not is_array(x) or storage(backend_of(x).name).is_local(x)
 
 
 def _encode(contents: Contents, dtype: Any) -> tuple[dict[str, Any], Header]:

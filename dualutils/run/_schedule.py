@@ -99,6 +99,6 @@ def _cosine_rate_at(base: float, warmup: float, total: float, final: float, step
     backend, (step,) = dispatch(step=step)
     validation.require_kind(backend, "step", step, "int", "float")
     xp = backend.xp
-    steps = xp.clip(xp.astype(step, xp.float32), 0.0, total)
+    steps = xp.astype(step, xp.float32).clip(0.0, total)
     falling = final + (base - final) * xp.sin((total - steps) * frequency) ** 2
     return xp.astype(xp.where(steps < warmup, slope * steps, falling), xp.float32, copy=False)

@@ -12,6 +12,7 @@ from flax import nnx
 
 import dualutils as du
 from support.processes import ROOT, run_python
+from support.versions import needs
 
 ARCHIVE = ROOT / "tests" / "data" / "pickles-0.1.0.zip"
 LOGITS, LABELS = np.float32([[2, 0, 1], [0, 1, 3]]), [0, 1]
@@ -59,6 +60,10 @@ def test_averages_go_on():
     ema.update(model)
     assert ema.module.weight.item() == 0.4375
 
+
+@needs("flax", "0.12", "the classes that these pickles name")
+def test_flax_modules_go_on():
+    _check_the_modules("flax", jnp.asarray)
     ema, model = stored("flax_ema"), nnx.BatchNorm(1, rngs=nnx.Rngs(0))
     model.bias[...] += 1
     ema.update(model)
@@ -70,11 +75,14 @@ def test_the_curriculum_and_fds_go_on():
     assert curriculum.hardest(curriculum.step(state, LOGITS, LABELS, [0, 2])[1], 1).tolist() == [2]
     fds, state = stored("fds")
     assert fds.apply(state, [[0.0], [10.0]], [0.5, 1.5]).tolist() == [[4.0], [6.0]]
+    _check_the_modules("torch", torch.tensor)
+
+
+def _check_the_modules(name, array):
     plain = torch.nn.functional.cross_entropy(torch.tensor(LOGITS), torch.tensor(LABELS)).item()
-    for name, array in (("torch", torch.tensor), ("flax", jnp.asarray)):
-        loss = stored(f"{name}_curriculum")(array(LOGITS), LABELS, [0, 2])
-        assert float(loss) == pytest.approx(plain)
-        assert stored(f"{name}_fds")(array([[3.0]]), [0.5]).tolist() == [[3.0]]
+    loss = stored(f"{name}_curriculum")(array(LOGITS), LABELS, [0, 2])
+    assert float(loss) == pytest.approx(plain)
+    assert stored(f"{name}_fds")(array([[3.0]]), [0.5]).tolist() == [[3.0]]
 
 
 def test_results_and_tools_go_on(tmp_path, monkeypatch):

@@ -137,7 +137,7 @@ def test_nnx_layer_across_devices():
     graph, variables = nnx.split(dualutils.flax.FDSLayer(FDS, 3, across=AXIS))
 
     def epoch(variables, batch):
-        layer = nnx.merge(graph, variables, copy=True)
+        layer = nnx.merge(graph, jax.tree.map(jnp.copy, variables))
         layer(*batch[:2], mask=batch[2])
         layer.end_epoch()
         return layer.state

@@ -1,4 +1,4 @@
-"""What checkpoints need from a backend, beyond the hooks that every topic shares."""
+"""What checkpoints and snapshots need from a backend, beyond the hooks that every topic shares."""
 
 from typing import Any, BinaryIO, Protocol
 
