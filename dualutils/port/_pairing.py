@@ -184,7 +184,10 @@ def _verified(
     def weight(name: str, dtype: Any) -> Values:
         if name in weights.ignored_flax:
             return flax.own_value(name, dtype)
-        return weights.flax_weight(name, torch.real_value, dtype)
+        if name in weights.custom:
+            return weights.flax_weight(name, torch.real_value, dtype)
+        value = _recipes.read_only(weights.by_flax[name], flax.shapes[name], torch.real_value)
+        return value.astype(dtype, copy=False)
 
     theirs = torch.run(inputs)
     ours = trace.run(weight)

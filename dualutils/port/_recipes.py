@@ -134,6 +134,14 @@ def to_flax(
     return result
 
 
+def read_only(pieces: Sequence[Piece], shape: Shape, read: Reader) -> Values:
+    """A Flax weight to compute with. If nothing moves, it is torch's own memory."""
+    first, source = pieces[0], read(pieces[0].torch.weight)
+    if len(pieces) == 1 and first.is_identity and first.size == source.size == math.prod(shape):
+        return source.reshape(shape)
+    return to_flax(pieces, shape, read, np.promote_types(source.dtype, np.float32))
+
+
 def to_torch(pieces: Sequence[Piece], result: Values, read: Reader, *, linear: bool) -> Values:
     """Fill a torch weight from Flax's. Of two summed biases, the first takes the whole sum."""
     read = functools.cache(read)

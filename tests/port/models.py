@@ -49,7 +49,7 @@ def conv(size_in, size_out, kernel=(3, 3), **settings):
 
 def _small(key, shape, dtype):
     """Drawn in NumPy: JAX would compile its generator for each shape."""
-    return jax.device_put(normal(*shape, seed=len(shape)).astype(dtype) / 4)
+    return jax.device_put(np.asarray(normal(*shape, seed=len(shape)) / 4, dtype))
 
 
 def param(*shape):

@@ -207,5 +207,5 @@ def test_check_optimizer(link, net, make_optimizer, tx, words):
     optimizer, params = make_optimizer(net), nnx.state(models.mlp_pair()[1], nnx.Param)
     before = copy.deepcopy((net.state_dict(), optimizer.state_dict()["state"]))
     report = link.check_optimizer(net, optimizer, tx, params)
-    assert report.ok if words is None else words in report.findings[0].cause, report
+    assert report.ok if words is None else words in report.findings[0].cause, str(report)
     torch.testing.assert_close((net.state_dict(), optimizer.state_dict()["state"]), before)

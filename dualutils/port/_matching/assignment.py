@@ -151,7 +151,4 @@ class Assignment:
         ]
         if not pieces:
             return view.read(np.broadcast_to(np.float32(self._fallback(name)), shape).copy())
-        first, whole = pieces[0], self._read_torch(pieces[0].torch.weight)
-        if first.is_identity and first.size == whole.size == np.prod(shape) and len(pieces) == 1:
-            return view.read(whole)
-        return view.read(_recipes.to_flax(pieces, shape, self._read_torch, whole.dtype))
+        return view.read(_recipes.read_only(pieces, shape, self._read_torch))

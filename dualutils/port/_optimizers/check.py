@@ -203,9 +203,10 @@ def _cause(weights: WeightMap, name: str, trial: Trial, ours: Values, theirs: Va
     if any(piece.added for piece in weights.by_flax[name]):
         return "torch trains this bias as two, so it moves twice as fast there. Freeze one of them."
     ratio = float((ours * theirs).sum() / np.square(theirs).sum())
-    if (ours.size > 1 and relative_error(ours, ratio * theirs) <= _TOLERANCE) or not ours.any():
+    is_scaled = relative_error(ours, ratio * theirs) <= min(_TOLERANCE, abs(ratio - 1) / 10)
+    if (ours.size > 1 and is_scaled) or not ours.any():
         return (
-            f"tx's steps are {ratio:.3g} times torch's. Compare the learning rates at this step: "
+            f"tx's steps are {ratio:.4g} times torch's. Compare the learning rates at this step: "
             "a schedule may be one step off."
         )
     return trial.cause

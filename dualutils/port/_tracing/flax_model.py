@@ -47,10 +47,8 @@ class FlaxTrace:
         """The outputs that JAX itself computes, given `weight(name, dtype)`."""
         pairs = zip(self.graph.shapes, self.jaxpr.in_avals, strict=False)
         weights = [jax.device_put(weight(name, aval.dtype)) for name, aval in pairs]
-        function = functools.partial(jax.core.eval_jaxpr, self.jaxpr.jaxpr, self.jaxpr.consts)
-        # It runs once, so optimising it would cost more than it saves.
-        compiled = jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
-        outputs = compiled(*weights, *self.inputs)
+        # Op by op, since the blocks of a deep model then share what is compiled.
+        outputs = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *weights, *self.inputs)
         return dict(zip(self.graph.outputs, map(np.asarray, outputs), strict=True))
 
 
