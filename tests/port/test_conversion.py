@@ -115,6 +115,7 @@ def test_linen_boxes_and_bare_parameter_trees():
     np.testing.assert_array_equal(kernel.value, net.weight.detach().T)
 
 
+@pytest.mark.slow
 def test_gradients_move_like_weights():
     net, flax_net = models.transformer_pair()
     link = du.port.match(net, flax_net, TOKENS)

@@ -26,6 +26,8 @@ from port.models import (
     torch_attention,
 )
 
+pytestmark = pytest.mark.slow
+
 EVEN, ODD = normal(2, 3, 16, 16), normal(2, 3, 13, 13)
 FAITHFUL = {
     "padding": 1,

@@ -20,6 +20,9 @@ from port.models import (
 )
 
 
+pytestmark = pytest.mark.slow
+
+
 def _torch_blocks():
     def block():
         return TorchNet(
