@@ -110,7 +110,7 @@ def _as_target(target: Any) -> ScheduledAverage[Any]:
 def _framework(like: Tree, saved: str) -> str:
     if like is None:
         return saved if saved in installed_backends() else "numpy"
-    return next(map(_owner, trees.flatten(like).values()), "numpy")
+    return next(map(owner_of, trees.flatten(like).values()), None) or "numpy"
 
 
 def _warn_if_poor(target: Any, fit: _fitting.Fit, headers: list[_snapshots.Header]) -> None:
