@@ -19,7 +19,6 @@ from port.models import (
     assert_faithful,
 )
 
-
 pytestmark = pytest.mark.slow
 
 
