@@ -1,4 +1,4 @@
-"""`kill_saves.py FOLDER N MODE`: kill N processes in the midst of saving; report what each left.
+"""`kill_saves.py FOLDER N MODE`: kill N or more processes while they save; report what each left.
 
 A script of its own, because only a process without a framework's threads can safely fork.
 """
@@ -61,8 +61,16 @@ def kill_one(folder, finished, delay):
     }
 
 
+def hit_enough(reports, wanted):
+    kinds = ("unfinished_files", "unfinished_single_files")
+    return all(sum(report[kind] > 0 for report in reports) >= wanted / 5 for kind in kinds)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)  # Not even a damaged file may be left.
     folder, rng, finished = Path(sys.argv[1]), random.Random(0), multiprocessing.RawValue("i", 0)
-    delays = [rng.uniform(0, 0.04) for _ in range(int(sys.argv[2]))]
-    print(json.dumps([kill_one(folder, finished, delay) for delay in delays]))
+    wanted, reports = int(sys.argv[2]), []
+    # Where a kill lands depends on the machine's load, so go on until enough were inside saves.
+    while len(reports) < wanted or (len(reports) < 10 * wanted and not hit_enough(reports, wanted)):
+        reports.append(kill_one(folder, finished, rng.uniform(0, 0.04)))
+    print(json.dumps(reports))

@@ -199,7 +199,7 @@ def test_bad_arguments_are_named_and_write_nothing(tmp_path, call, message):
 @pytest.mark.parametrize("mode", ["blocking", "background"])
 def test_fifty_kills_never_leave_the_folder_without_a_checkpoint(tmp_path, mode):
     reports = json.loads(run_python(Path(__file__).with_name("kill_saves.py"), tmp_path, 50, mode))
-    assert len(reports) == 50
+    assert len(reports) >= 50
     for report in reports:
         assert report["exit_code"] == -9
         for saved in ("latest", "single"):
