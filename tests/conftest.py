@@ -33,10 +33,13 @@ def _fixture(modes):
         with Runner(*request.param) as instance:
             yield instance
 
-    # A compilation takes most of a second, which adds up to minutes.
+    def compiles(mode):
+        # Eager JAX compiles each formula too. At up to a second each, that adds up to minutes.
+        return mode[1] is not None or mode[0] == "jax"
+
     slow = [pytest.mark.slow]
     params = [
-        pytest.param(mode, id="-".join(filter(None, mode)), marks=slow if mode[1] else [])
+        pytest.param(mode, id="-".join(filter(None, mode)), marks=slow if compiles(mode) else [])
         for mode in modes
     ]
     return pytest.fixture(params=params)(runner)

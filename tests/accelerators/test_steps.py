@@ -37,6 +37,7 @@ def unfit_operations(function, arguments, platform):
 
 
 @every_step
+@pytest.mark.slow
 def test_torch_neither_waits_nor_uploads(gpu, step):
     arguments = step.start(placed(step.arguments, "torch", torch.zeros((), device=gpu)))
     found = costs(lambda: step.function(*arguments))
@@ -45,6 +46,7 @@ def test_torch_neither_waits_nor_uploads(gpu, step):
 
 
 @every_step
+@pytest.mark.slow
 def test_torch_gives_the_cpu_s_results(gpu, step):
     on_gpu = step.call(*placed(step.arguments, "torch", torch.zeros((), device=gpu)))
     report = compare(on_gpu, step.call(*placed(step.arguments, "torch")))

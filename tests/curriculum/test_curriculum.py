@@ -89,6 +89,7 @@ def test_agrees_with_autograd_on_the_papers_loss(eager, seeds):
     assert_close([state.log_class, state.log_instance], tables)
 
 
+@pytest.mark.slow
 def test_with_nothing_learned_it_is_cross_entropy(run, dtype):
     logits, labels, _ = batch()
     logits = run.array(logits, dtype)

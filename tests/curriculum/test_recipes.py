@@ -161,6 +161,7 @@ def test_new_rates_do_not_recompile_on_jax(monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.slow
 def test_per_sample_gradients(donate):
     logits, labels = LOGITS[:, 0], LABELS[:, 0]
     expected = 3 * by_autograd(logits, labels)[1]
@@ -175,6 +176,7 @@ def test_per_sample_gradients(donate):
 
 
 @pytest.mark.parametrize("classes", [5, 2**14], ids=["plain", "fused"])
+@pytest.mark.slow
 def test_first_and_second_derivatives(classes):
     curriculum = DataParameters(num_instances=2, instance_init=2.0)
     logits, direction = np.random.default_rng(0).normal(0, 3, (2, 2, classes)).astype("f")

@@ -125,6 +125,7 @@ def test_an_unknown_axis_or_op_raises():
 
 
 @every_axis_type
+@pytest.mark.slow
 def test_ema_keeps_each_leafs_sharding_and_never_communicates(axis_type):
     mesh = make_mesh(axis_type)
     specs = {"rows": P(AXIS), "columns": P(None, AXIS), "whole": P()}

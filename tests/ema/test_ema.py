@@ -75,6 +75,7 @@ def test_under_inductor(inductor):
     check_donated_schedule(inductor)
 
 
+@pytest.mark.slow
 def test_half_precision_weights_move_the_average(run, dtype):
     ema = EMA(0.9999)
     state, params = ema.init(run.array([1.0], dtype)), run.array([2.0], dtype)
@@ -84,6 +85,7 @@ def test_half_precision_weights_move_the_average(run, dtype):
     run.check(state.average, [1.18128])
 
 
+@pytest.mark.slow
 def test_frozen_weights_never_drift(run):
     params = run.array(np.random.default_rng(0).normal(size=100))
     state, update = EMA().init(params), run.compile(EMA().update)

@@ -112,6 +112,7 @@ def test_mismatches_are_named():
         ema.load_state_dict(ModelEMA(wider).state_dict())
 
 
+@pytest.mark.slow
 def test_a_cache_in_only_one_copy_is_left_alone():
     def attention():
         return nnx.MultiHeadAttention(1, 2, decode=True, rngs=nnx.Rngs(0))
@@ -142,6 +143,7 @@ def test_spectral_norm_s_unit_vectors_are_not_averaged():
 
 @pytest.mark.parametrize("trainable", [True, nnx.PathContains("lora")], ids=["True", "filter"])
 @pytest.mark.parametrize("transform", [lambda f: f, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.slow
 def test_frozen_weights_take_no_memory(trainable, transform):
     model = fill(nnx.LoRALinear(2, 2, lora_rank=1, rngs=nnx.Rngs(0)), 1)
     ema = ModelEMA(model, 0.5, trainable_only=trainable)

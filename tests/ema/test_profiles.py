@@ -157,6 +157,7 @@ def compilations():
 
 
 @pytest.mark.parametrize("on_host", [True, False], ids=["cpu", "accelerator"])
+@pytest.mark.slow
 def test_jax_compiles_once_for_any_settings(compilations, monkeypatch, on_host):
     if not on_host:
         monkeypatch.setattr("dualutils_jax.read_counter", lambda *_: None)
@@ -173,6 +174,7 @@ def test_jax_compiles_once_for_any_settings(compilations, monkeypatch, on_host):
     assert len(compilations) == first > 0
 
 
+@pytest.mark.slow
 def test_jax_compiles_no_more_for_more_layers(compilations):
     counts = []
     for layers in (64, 640):

@@ -53,6 +53,7 @@ def file(folder, step):
     return folder / f"snapshot_{step:010d}.safetensors"
 
 
+@pytest.mark.slow
 def test_other_averages_match_those_tracked_directly(long_run):
     bounds = {
         PowerEMA(0.07): 1e-3,

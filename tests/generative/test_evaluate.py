@@ -119,6 +119,7 @@ def test_a_value_range_makes_pixels_of_any_shape():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow
 def test_kid_and_prdc_come_from_the_same_pass(eager, tmp_path, dtype):
     seen = []
 

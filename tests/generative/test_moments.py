@@ -28,6 +28,7 @@ def assert_describes(state, features, atol=1e-5):
     np.testing.assert_array_equal(result.sigma, result.sigma.T)
 
 
+@pytest.mark.slow
 def test_accurate_when_the_mean_is_a_thousand_times_the_spread(run):
     features, moments = rows(4000, mean=1000.0), Moments(4)
     update, state = run.compile(moments.update), moments.init(like=run.array(0.0))

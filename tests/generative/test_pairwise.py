@@ -72,6 +72,7 @@ def test_kid_on_subsets_agrees_with_torchmetrics_on_the_same_draws(eager):
 
 
 @pytest.mark.parametrize(("mean", "scale"), [(100, 1), (10_000, 1), (0, 1e8), (0, 1e-25)])
+@pytest.mark.slow
 def test_kid_keeps_its_digits_at_any_mean_and_scale(eager, mean, scale):
     random = np.random.RandomState(0)
     real, fake = (np.float32(mean + scale * random.randn(count, 4)) for count in (40, 33))
@@ -125,6 +126,7 @@ def test_prdc_with_more_neighbours_than_a_block_has_rows(k):
 
 
 @pytest.mark.parametrize("kind", ["clusters", "collapsed", "half collapsed"])
+@pytest.mark.slow
 def test_prdc_subtracts_only_a_few_pairs_for_each_point(monkeypatch, kind):
     real, fake = clusters(1e-3 if kind == "clusters" else 1.0, count=1000)
     if kind != "clusters":
@@ -136,6 +138,7 @@ def test_prdc_subtracts_only_a_few_pairs_for_each_point(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("score", [prdc, partial(kernel_distance, subset_size=None)])
+@pytest.mark.slow
 def test_on_a_gpu_with_tf32_no_tile_is_converted_or_waited_for(gpu, monkeypatch, score):
     import torch
 
@@ -184,6 +187,7 @@ def test_narrow_features_are_widened(eager):
     assert kernel_distance(real, fake).mean == pytest.approx(torchmetrics_mmd(*exact), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_features_sharded_on_a_mesh():
     import jax
 

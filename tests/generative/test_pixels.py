@@ -39,6 +39,7 @@ def test_bad_value_range(value_range):
 
 
 @meshes.every_style
+@pytest.mark.slow
 def test_to_uint8_on_a_mesh(style):
     levels = random_images(8, 3, 2, 2)
     x = (levels / 127.5 - 1).astype(np.float32)

@@ -133,6 +133,7 @@ def test_nnx_layer_observes_applies_and_travels_with_the_model(compile):
     assert_close(step(restored, jnp.asarray(FEATURES)), (GRADIENT, CALIBRATED))
 
 
+@pytest.mark.slow
 def test_nnx_layer_across_devices():
     graph, variables = nnx.split(dualutils.flax.FDSLayer(FDS, 3, across=AXIS))
 
@@ -202,6 +203,7 @@ def test_linen_state_returns_to_float32_after_a_cast():
     assert_identical(*[model.apply(v, FEATURES, LABELS, mutable="fds") for v in (cast, variables)])
 
 
+@pytest.mark.slow
 def test_linen_layer_across_devices():
     model = LinenModel(AXIS)
 

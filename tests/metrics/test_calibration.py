@@ -48,6 +48,7 @@ def test_a_confidence_on_an_edge_is_in_the_bin_below(run):
     assert found["nll"] == pytest.approx(np.log(sizes).mean())
 
 
+@pytest.mark.slow
 def test_a_large_batch_keeps_its_digits(eager):
     # Added one after another in float32, these confidences would be off by about 1%.
     logits = eager.array(np.tile(np.float32([math.log(0.9), math.log(0.1)]), (2_000_001, 1)))

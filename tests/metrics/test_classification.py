@@ -35,6 +35,7 @@ def by_scikit_learn(labels, predicted):
 
 @every_case
 @pytest.mark.filterwarnings("ignore:::sklearn")
+@pytest.mark.slow
 def test_agrees_with_scikit_learn(eager, name):
     for seed in range(3):
         case = make_case(name, seed)

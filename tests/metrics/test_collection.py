@@ -100,6 +100,7 @@ def test_under_scan_and_autocast():
     assert_scores(found, evaluate(ALL, logits.float().numpy(), case.labels))
 
 
+@pytest.mark.slow
 def test_bfloat16_gives_one_result_on_both_frameworks():
     rng = np.random.default_rng(0)
     labels = rng.integers(0, CLASSES, 3000)

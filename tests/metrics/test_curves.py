@@ -38,6 +38,7 @@ def test_two_classes_with_ties(eager, ours, theirs):
 
 @both
 @pytest.mark.parametrize("name", ["absent", "ties", "sequence", "map"])
+@pytest.mark.slow
 def test_class_labels(eager, ours, theirs, name):
     case = make_case(name)
     axis = case.options.get("class_axis", -1)

@@ -46,6 +46,7 @@ def test_agrees_with_scikit_learn_and_torchmetrics(eager):
     labels=arrays(np.int64, 4, elements=st.integers(0, 15)),
     k=st.sampled_from([1, 3, 16]),
 )
+@pytest.mark.slow
 def test_any_values_rank_by_the_rules(eager, logits, labels, k):
     order = np.array([ranked(row)[:k] for row in logits.tolist()])
     values, indices = topk(eager.array(logits), k)

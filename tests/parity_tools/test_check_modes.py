@@ -31,6 +31,7 @@ def captured(gpu):
     return run
 
 
+@pytest.mark.slow
 def test_every_step_and_adapter_replays(captured):
     results = captured(all_steps())
     assert [result for result in results if result[1]] == []

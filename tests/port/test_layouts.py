@@ -104,11 +104,13 @@ def _attention(net, dense, attend, layout):
         ("qkv", "vkq"),
     ],
 )
+@pytest.mark.slow
 def test_fused_attention(in_torch, in_flax):
     net = _attention(TorchNet, nn.Linear, torch_attention, in_torch)
     assert_faithful(net, _attention(FlaxNet, linear, flax_attention, in_flax), SEQUENCES)
 
 
+@pytest.mark.slow
 def test_rotary_embeddings_that_pair_other_features():
     angles = np.outer(np.arange(5), [1.0, 0.3])[:, None].astype(np.float32)
 
@@ -130,6 +132,7 @@ def test_rotary_embeddings_that_pair_other_features():
     assert_faithful(net, flax_net, SEQUENCES)
 
 
+@pytest.mark.slow
 def test_stock_attention_and_a_tied_head():
     net, flax_net = models.transformer_pair()
     assert_faithful(net, flax_net, TOKENS)
@@ -156,6 +159,7 @@ def test_bare_parameters():
 
 
 @pytest.mark.parametrize("first", ["a linear", "a norm"])
+@pytest.mark.slow
 def test_deep_branches_in_another_order(first):
     def build(net, dense, norm, join, order):
         def forward(m, x):
@@ -207,6 +211,7 @@ def test_grouped_padded_and_pointwise_convolutions():
 
 
 @pytest.mark.parametrize("transpose_kernel", [False, True])
+@pytest.mark.slow
 def test_transposed_convolutions(transpose_kernel):
     net = nn.ConvTranspose2d(3, 3, 4, 2, 1)
     flax_net = nnx.ConvTranspose(3, 3, (4, 4), 2, transpose_kernel=transpose_kernel, **RNGS)

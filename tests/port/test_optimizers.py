@@ -80,6 +80,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("make_optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.slow
 def test_make_optax_steps_alike(link, net, make_optimizer):
     optimizer = make_optimizer(net)
     report = link.check_optimizer(
@@ -108,6 +109,7 @@ OWN = {
 
 
 @pytest.mark.parametrize(("make_optimizer", "make_tx"), OWN.values(), ids=OWN)
+@pytest.mark.slow
 def test_a_users_own_optax_state(link, net, make_optimizer, make_tx):
     _assert_continues(link, net, make_optimizer, make_tx)
 
@@ -203,6 +205,7 @@ rmsprop = functools.partial(optax.rmsprop, 0.05)
         (lambda net: optim.SGD(net[0].parameters(), 0.05), optax.sgd(0.05), "does not train"),
     ],
 )
+@pytest.mark.slow
 def test_check_optimizer(link, net, make_optimizer, tx, words):
     optimizer, params = make_optimizer(net), nnx.state(models.mlp_pair()[1], nnx.Param)
     before = copy.deepcopy((net.state_dict(), optimizer.state_dict()["state"]))

@@ -66,6 +66,7 @@ def _true_map(net, theirs, ours):
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_a_map_that_reports_ok_is_the_true_one(seed):
     rng = random.Random(seed)
     plan = rng.choices(list(BLOCKS), k=rng.randint(2, 5))
