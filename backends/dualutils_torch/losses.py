@@ -27,7 +27,7 @@ def log_softmax(x: Tensor) -> Tensor:
 
 def cross_entropy(logits: Tensor, temperature: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     if can_branch_on(logits) and logits.numel() >= _FUSE_FROM and forward_ad._current_level < 0:
-        fused: tuple[Tensor, Tensor] = _OneExponential.apply(logits, temperature, labels)
+        fused: tuple[Tensor, Tensor] = _OneExponential.apply(logits, temperature, labels)  # type: ignore[no-untyped-call]
         return fused
     log_p = torch.log_softmax(logits / temperature[:, None], -1)
     fixed = log_p.detach()

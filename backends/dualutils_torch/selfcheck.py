@@ -50,7 +50,7 @@ def can_capture(like: Tensor) -> bool:
 
 def capture(step: Callable[[], Any], warm_up: Callable[[], Any], like: Tensor) -> Callable[[], Any]:
     with torch.cuda.device(like.device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         # The arguments were written on another stream.
         torch.cuda.synchronize()
         # This block also restores the stream, which a capture that fails does not.

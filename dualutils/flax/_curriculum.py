@@ -1,6 +1,6 @@
 """The data-parameter curriculum as an NNX loss module."""
 
-from typing import Any, cast
+from typing import Any
 
 import jax
 
@@ -86,4 +86,4 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
             options.update(lr_scale=lr_scale, donate=True, across=self.across)
             loss, state = self.data_parameters.step(self.state, logits, labels, indices, **options)
             self._store(state)
-        return cast(jax.Array, loss)
+        return loss
