@@ -21,7 +21,8 @@ def findings(tmp_path_factory):
         renamed.write_text(original.read_text().replace(f"def {hook}(", f"def old_{hook}("))
         shadows += ["--shadow-file", original.relative_to(ROOT), renamed]
     files = ["tests/core/typed_usage.py", "backends/conformance.py"]
-    command = [sys.executable, "-m", "mypy", *shadows, *files]
+    # A cache of its own, so that the renamed hooks leave no trace in that of `make lint`.
+    command = [sys.executable, "-m", "mypy", "--cache-dir=.mypy_cache/tests", *shadows, *files]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "checked 2 source files" in done.stdout, done.stdout + done.stderr
     return done.stdout
