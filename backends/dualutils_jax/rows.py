@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from dualutils_jax.arrays import as_index
+from dualutils_jax.versions import varying_like
 
 __all__ = [
     "add_product",
@@ -58,6 +59,7 @@ def constant(values: tuple[float, ...], like: Array, copies: dict[Any, Array]) -
 
 
 def find_bins(edges: Array, x: Array) -> Array:
+    edges = varying_like(edges, x)
     if edges.size * x.size <= _FEW_COMPARISONS:  # One kernel, where a search has one for each step.
         return as_index(jnp.searchsorted(edges, x, side="right", method="compare_all"))
     # Or XLA would run the first step of every label's search at compile time, which takes seconds.

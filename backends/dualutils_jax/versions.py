@@ -40,6 +40,16 @@ def varying_axes(x: Any) -> frozenset[Any]:
     return frozenset(kind.vma if manual is None else manual.varying)
 
 
+def varying_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, marked as varying where `like` does. jax 0.6's `searchsorted` does not see to that."""
+    axes = tuple(varying_axes(like) - varying_axes(x))
+    if not axes or hasattr(jax.lax, "pcast"):
+        return x
+    lax: Any = jax.lax
+    marked: jax.Array = lax.pvary(x, axes)
+    return marked
+
+
 def all_gather_invariant(x: jax.Array, axes: Any) -> jax.Array:
     """`lax.all_gather`, with a result that `shard_map` knows to be the same on every device."""
     if jax.__version_info__ >= (0, 10, 2):

@@ -128,6 +128,7 @@ def test_follows_caches_that_appear_and_grow():
     assert "0.cache" not in ema.state_dict()["average"]
 
 
+@pytest.mark.slow
 def test_update_compiles_as_one_graph():
     model = network()
     eager, compiled = (ModelEMA(model, EMA(0.9, warmup=True, every=2)) for _ in range(2))
