@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from dualutils_jax.rows import take_along, take_rows
+from dualutils_jax.versions import varying_like
 
 __all__ = ["cross_entropy", "descend_rows", "label_and_rival", "log_softmax", "max_rows"]
 
@@ -42,7 +43,7 @@ def _cross_entropy_tangent(primals: Any, tangents: Any) -> Any:
     losses, negentropy, p = _softmax_terms(logits, scale, labels)
     slopes = jnp.where(_is_label(logits, labels), p - 1, p)
     tangent = (slopes * tangents[0]).sum(axis=-1) * scale[:, 0]
-    return (losses, negentropy), (tangent, jnp.zeros_like(negentropy))
+    return (losses, negentropy), (tangent, varying_like(jnp.zeros_like(negentropy), negentropy))
 
 
 def cross_entropy(logits: Array, temperature: Array, labels: Array) -> tuple[Array, Array]:

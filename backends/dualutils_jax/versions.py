@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -40,8 +41,16 @@ def varying_axes(x: Any) -> frozenset[Any]:
     return frozenset(kind.vma if manual is None else manual.varying)
 
 
+def scan_counts(params: Mapping[str, Any], inputs: int) -> tuple[int, int]:
+    """How many of a scan equation's inputs are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].update(list(range(inputs))).unpack()
+    return len(list(constants)), len(list(carried))
+
+
 def varying_like(x: jax.Array, like: jax.Array) -> jax.Array:
-    """`x`, marked as varying where `like` does. jax 0.6's `searchsorted` does not see to that."""
+    """`x`, marked as varying where `like` does. Not all of jax 0.6's functions see to that."""
     axes = tuple(varying_axes(like) - varying_axes(x))
     if not axes or hasattr(jax.lax, "pcast"):
         return x

@@ -13,6 +13,7 @@ from jax.extend.core import Literal
 from dualutils.port._tracing import numpy_ops
 from dualutils.port._tracing.graph import Graph, Node, conv_site
 from dualutils.port._views import Shape, Values, View
+from dualutils_jax.versions import scan_counts
 
 SAME_POOL = "dualutils_same_pool"
 _RENAMED = {"dot_general": "matmul", "conv_general_dilated": "conv", "add_any": "add"}
@@ -130,7 +131,7 @@ class _Builder:
         return self.node("slice", params, [x], tuple(np.subtract(limits, starts).tolist()), dtype)
 
     def scan(self, params: Mapping[str, Any], inputs: list[Node], avals: list[Any]) -> list[Node]:
-        body, fixed, carried = params["jaxpr"], params["num_consts"], params["num_carry"]
+        body, (fixed, carried) = params["jaxpr"], scan_counts(params, len(inputs))
         carry, stacked = inputs[fixed : fixed + carried], inputs[fixed + carried :]
         dtypes = [aval.dtype for aval in body.in_avals[fixed + carried :]]
         steps = {}
