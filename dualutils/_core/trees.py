@@ -19,6 +19,8 @@ Rebuild: TypeAlias = Callable[[list[Any]], Any]
 Opened: TypeAlias = tuple[list[Any], list[Any], Rebuild]
 
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+ADDED = {"dualutils.added": True}
+"""The metadata of a field that a released dataclass has gained, and so older files lack."""
 
 
 def open_node(node: Tree) -> Opened | None:
@@ -64,6 +66,12 @@ def static_fields(node: Tree, keys: Iterable[Any]) -> dict[str, Any]:
     if not children <= set(names):
         return {}
     return {name: getattr(node, name) for name in names if name not in children}
+
+
+def added_defaults(node: Tree) -> dict[str, Any]:
+    """The default of each dataclass field that is marked `ADDED`."""
+    fields = dataclasses.fields(node) if dataclasses.is_dataclass(node) else ()
+    return {field.name: field.default for field in fields if field.metadata == ADDED}
 
 
 def with_fields(record: Any, fields: Mapping[str, Any]) -> Any:

@@ -57,7 +57,7 @@ class Restorer:
         self, saved: Tree, like: Tree, opened: trees.Opened, path: trees.Path
     ) -> Tree:
         keys, templates, rebuild = opened
-        children = self._children(saved, path)
+        children = trees.added_defaults(like) | self._children(saved, path)
         # An older file has no static fields, so each that is missing stays as it is in `like`.
         static = {
             name: _in_class_of(pattern, self._fill(children.pop(name)))

@@ -1,12 +1,12 @@
 """The exponential moving average, and the equal mean."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualutils._core import validation
+from dualutils._core import trees, validation
 from dualutils._core.backends import backend_of, framework_of, load_backend
 from dualutils._core.dispatch import formula
 from dualutils._core.protocol import Backend
@@ -50,7 +50,7 @@ class EMA(ScheduledAverage[EMAState]):
     _: KW_ONLY
     warmup: bool = False
     every: int = 1
-    start: int = 0
+    start: int = field(default=0, metadata=trees.ADDED)
 
     def __post_init__(self) -> None:
         if not callable(self.decay):

@@ -103,3 +103,8 @@ def test_a_saved_state_dict_is_an_ordinary_safetensors_model(tmp_path):
     assert_identical(
         safetensors.torch.load_file(tmp_path / "model.safetensors"), model.state_dict()
     )
+
+
+def test_settings_saved_before_they_gained_a_field_take_its_default():
+    sample = Path(__file__).parents[1] / "data" / "ema-settings-0.1.0.safetensors"
+    assert load(sample, like=du.ema.EMA(start=5)) == du.ema.EMA(0.9, start=0)
