@@ -163,3 +163,11 @@ def scale_gradient(x: ArrayT | HostData, rate: float | Array) -> ArrayT:
     if rate.ndim != 0:
         raise ValueError(f"rate must be a scalar, got shape {tuple(rate.shape)}")
     return cast(ArrayT, backend.scale_gradient(x, backend.stop_gradient(backend.widen(rate))))
+
+
+def read_step(name: str, value: Any) -> int:
+    """A count of steps, given as an integer or as any backend's scalar. Waits for the device."""
+    if not isinstance(value, (int, float)):
+        with contextlib.suppress(TypeError, ValueError):
+            value = to_numpy(value).item()
+    return validation.integer(name, value, minimum=0)

@@ -24,7 +24,8 @@ def classes_last(backend: Backend, x: Array, class_axis: int, name: str = "logit
         return x
     validation.require_real(backend, name, x)
     if isinstance(class_axis, bool) or not isinstance(class_axis, (int, np.integer)):
-        raise TypeError(f"class_axis must be an integer, got {class_axis!r}")
+        got = validation.shown("class_axis", class_axis)
+        raise TypeError(f"class_axis must be an integer, got {got}")
     if not -x.ndim <= class_axis < x.ndim:
         raise ValueError(f"class_axis={class_axis} is not an axis of {name}, {tuple(x.shape)}")
     axis = int(class_axis) % x.ndim

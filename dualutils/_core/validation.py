@@ -16,13 +16,30 @@ from dualutils._core.types import Array, Kind
 _State = TypeVar("_State")
 _Choice = TypeVar("_Choice", bound=str)
 
+KEEP_THE_SCALARS = (
+    "To leave out a result's arrays, pass {k: x for k, x in result.items() if np.ndim(x) == 0}"
+)
+
 _KIND_NAMES = {"bool": "boolean", "int": "integer", "float": "floating-point", "complex": "complex"}
+
+
+def shown(name: str, value: Any) -> str:
+    """A setting of the wrong type, for its error. `jax.jit` makes a tracer of a right one."""
+    if any(kind.__name__ == "Tracer" for kind in type(value).__mro__):
+        return f"a traced value. Give jit static_argnames={name!r}, or close over the setting"
+    return repr(value)
+
+
+def qualified_type(value: Any) -> str:
+    """Both frameworks have a `Sequential`, a `Linear` and a `Module`."""
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:
     """A whole-number setting, as a Python int."""
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+        raise TypeError(f"{name} must be an integer, got {shown(name, value)}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
     return int(value)
@@ -33,7 +50,7 @@ def number(
 ) -> float:
     """A finite setting in [low, high], or in (low, high] with `above`, as a Python float."""
     if isinstance(value, bool) or not isinstance(value, (int, float, np.integer, np.floating)):
-        raise TypeError(f"{name} must be a number, got {value!r}")
+        raise TypeError(f"{name} must be a number, got {shown(name, value)}")
     if not (low <= value <= high and -math.inf < value < math.inf) or (above and value == low):
         interval = f"{'(' if above else '['}{low}, {high}]"
         raise ValueError(f"{name} must be a finite number in {interval}, got {value}")
@@ -50,7 +67,7 @@ def positive_interval(name: str, value: Any) -> tuple[float, float]:
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{name} must be True or False, got {value!r}")
+        raise TypeError(f"{name} must be True or False, got {shown(name, value)}")
     return bool(value)
 
 

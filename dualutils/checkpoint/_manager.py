@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, overload
 
 from dualutils._core import validation
-from dualutils._core.arrays import to_numpy
+from dualutils._core.arrays import read_step, to_numpy
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.processes import failing_together
 from dualutils._core.types import Tree
@@ -129,7 +129,7 @@ class Manager:
         """
 
         def find_destination(writes: bool) -> Destination:
-            number = validation.integer("step", _scalar("step", step), minimum=0)
+            number = read_step("step", step)
             path, values = self._folder().path_of(number), self._read_metrics(metrics)
             if not writes:
                 return Destination(path)
@@ -224,4 +224,9 @@ def _scalar(name: str, value: Any) -> Any:
     try:
         return to_numpy(value).item()
     except (TypeError, ValueError):
+        if shape := tuple(getattr(value, "shape", ())):
+            raise TypeError(
+                f"{name} must be one number, got shape {shape}. {validation.KEEP_THE_SCALARS}; "
+                "to keep them, save the result in the tree"
+            ) from None
         raise TypeError(f"{name} must be one number, got {value!r}") from None

@@ -14,6 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualutils._core import validation
+from dualutils._core.arrays import read_step
+from dualutils._core.types import Array
 from dualutils.distributed._group import rank, world_size
 
 _Words: TypeAlias = NDArray[np.uint64]
@@ -25,9 +27,36 @@ _SAMPLES_AT_ONCE = 4096
 _LIMIT = 2**62
 
 
+class _Batches(Iterator[_Batch]):
+    """An iterator whose length is the number of batches left."""
+
+    def __init__(self, batches: Iterator[_Batch], left: int | None) -> None:
+        self._batches, self._left = batches, left
+
+    def __next__(self) -> _Batch:
+        if self._left == 0:
+            raise StopIteration
+        if self._left is not None:
+            self._left -= 1
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        if self._left is None:
+            raise TypeError("with epochs=None the batches never end, and have no length")
+        return self._left
+
+    def __bool__(self) -> bool:
+        return self._left != 0
+
+
 def train_batches(
-    n: int, global_batch_size: int, *, seed: int = 0, start: int = 0, epochs: int | None = None
-) -> Iterator[_Batch]:
+    n: int,
+    global_batch_size: int,
+    *,
+    seed: int = 0,
+    start: int | Array = 0,
+    epochs: int | None = None,
+) -> _Batches:
     """This process's share of each training step's batch, with a seed for each sample.
 
     Each epoch is a fresh shuffle of `n // global_batch_size` steps; the remainder is left out.
@@ -40,13 +69,14 @@ def train_batches(
         global_batch_size: Samples in a step, over all processes. The number of processes must
             divide it.
         seed: Chooses the shuffles and the samples' seeds. Pass the same one on every process.
-        start: The first step to yield, which is the number of steps already taken.
+        start: The first step to yield, which is the number of steps already taken. It may be any
+            backend's scalar.
         epochs: Stop after this many epochs, counted from step 0. None never stops.
 
     Returns:
         An iterator of NumPy `(indices, seeds)`, int64 and uint32, each of shape
         `(global_batch_size // world_size(),)`. A sample has a new seed in every epoch, for its
-        random augmentation.
+        random augmentation. With `epochs`, its `len` is the number of steps left.
 
     Raises:
         ValueError: If a batch is larger than the dataset, or cannot be shared out evenly.
@@ -58,7 +88,7 @@ def train_batches(
     """
     n = _count("n", n, 1)
     batch_size = _count("global_batch_size", global_batch_size, 1)
-    start = _count("start", start, 0)
+    start = _count("start", read_step("start", start), 0)
     if validation.integer("seed", seed, minimum=0) >= 2**64:
         raise ValueError(f"seed must be below 2**64, got {seed}")
     if batch_size > n:
@@ -71,9 +101,9 @@ def train_batches(
         )
     batches = _generate(n, batch_size, int(seed), start, rank() * share, share)
     if epochs is None:
-        return batches
+        return _Batches(batches, None)
     stop = _count("epochs", epochs, 0) * (n // batch_size)
-    return itertools.islice(batches, max(stop - start, 0))
+    return _Batches(batches, max(stop - start, 0))
 
 
 def _count(name: str, value: int, minimum: int) -> int:

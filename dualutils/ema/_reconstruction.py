@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualutils import checkpoint
-from dualutils._core import trees, validation
+from dualutils._core import trees
+from dualutils._core.arrays import read_step
 from dualutils._core.backends import installed_backends, load_backend
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.storage import owner_of, storage
@@ -31,7 +32,7 @@ def reconstruct(
     directory: StrPath,
     target: Target | Sequence[Target],
     *,
-    step: int | None = None,
+    step: int | Array | None = None,
     like: Tree = None,
 ) -> Tree:
     """The weights that another average would have held, from the snapshots of a `PostHocEMA`.
@@ -75,7 +76,7 @@ def reconstruct(
     steps = _snapshots.list_steps(folder)
     if not steps:
         raise FileNotFoundError(f"{folder} holds no snapshot")
-    step = steps[-1] if step is None else validation.integer("step", step, minimum=0)
+    step = steps[-1] if step is None else read_step("step", step)
     if step > steps[-1]:
         missing = _snapshots.file_for(folder, step)
         raise ValueError(f"{missing} is missing, and the last snapshot is of step {steps[-1]}")

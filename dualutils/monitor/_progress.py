@@ -1,6 +1,7 @@
 """Named meters, and the progress of the loop that feeds them."""
 
 import copy
+import math
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, Self, TypeVar
@@ -46,7 +47,12 @@ class Progress:
             **values: Numbers, or any backend's arrays of one element.
         """
         weight = read_weight(n)
-        scalars = {name: start_reading(name, value) for name, value in values.items()}
+        try:
+            scalars = {name: start_reading(name, value) for name, value in values.items()}
+        except ValueError as error:
+            if all(math.prod(getattr(x, "shape", ())) == 1 for x in values.values()):
+                raise
+            raise ValueError(f"{error}. {validation.KEEP_THE_SCALARS}") from None
         for name, scalar in scalars.items():
             if name not in self.meters:
                 self.meters[name] = Meter(self._window)

@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from dualutils import distributed
+from dualutils._core.arrays import read_step
+from dualutils._core.types import Array
 
 # Datasets and transforms draw from NumPy's legacy generator.
 # ruff: noqa: NPY002
@@ -52,7 +54,8 @@ class TrainSampler:
         dataset: Anything with `__len__` and `__getitem__`.
         global_batch_size: Samples in a step, over all processes.
         seed: Chooses the shuffles and the augmentation. Pass the same one on every process.
-        start: The first step to yield, which is the number of steps already taken.
+        start: The first step to yield, which is the number of steps already taken. It may be any
+            backend's scalar.
         epochs: Stop after this many epochs, counted from step 0. None never stops.
 
     Attributes:
@@ -71,7 +74,7 @@ class TrainSampler:
         global_batch_size: int,
         *,
         seed: int = 0,
-        start: int = 0,
+        start: int | Array = 0,
         epochs: int | None = None,
     ) -> None:
         indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -85,15 +88,15 @@ class TrainSampler:
             len(dataset),
             global_batch_size,
             seed=seed,
-            start=start,
+            start=read_step("start", start),  # Now, since a tensor may go on counting.
             epochs=epochs,
         )
-        self._batches()  # It checks the arguments.
+        batches = self._batches()  # It checks the arguments.
         self.steps_per_epoch = len(dataset) // int(global_batch_size)
-        self._length = (
-            None if epochs is None else int(max(epochs * self.steps_per_epoch - start, 0))
-        )
+        self._length = None if epochs is None else len(batches)
         self._has_ended = False
+        self._taken = 0  # Batches that have reached a loop, over all passes.
+        self._prefetched = 0  # How far the loader's workers are ahead of that loop.
 
     def loader(
         self, *, collate_fn: Callable[[list[Any]], Any] | None = None, **options: Any
@@ -118,7 +121,9 @@ class TrainSampler:
         # Without one, starting the loader draws from the generator that a resume has just restored.
         options["generator"] = options.get("generator") or torch.Generator()
         batches: Any = _SeededBatches(self._dataset, collate_fn or default_collate)
-        return DataLoader(batches, None, sampler=self, collate_fn=_unchanged, **options)
+        loader = DataLoader(batches, None, sampler=self, collate_fn=_unchanged, **options)
+        self._prefetched = loader.num_workers * (loader.prefetch_factor or 0)
+        return loader
 
     def __len__(self) -> int:
         if self._length is None:
@@ -126,13 +131,15 @@ class TrainSampler:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        if self._has_ended and self._length:
+        # One batch is only a look at the data.
+        if self._taken > 1 or (self._has_ended and self._length):
             warnings.warn(
                 "this TrainSampler is repeating the same batches and augmentation. One pass covers "
                 "all the epochs, so give it epochs= and loop over its loader once",
                 stacklevel=2,
             )
-        for indices, seeds in self._batches():
+        for position, (indices, seeds) in enumerate(self._batches()):
+            self._taken += position == 0 or position > self._prefetched
             yield _Step(indices, seeds)
         self._has_ended = True
 

@@ -61,6 +61,22 @@ def test_a_later_start_gives_the_rest(start):
     np.testing.assert_array_equal(np.array(whole)[:, start:], rest)
 
 
+def test_start_may_be_any_backend_s_scalar(eager):
+    np.testing.assert_array_equal(take(2, 10, 2, start=eager.array(3)), take(2, 10, 2, start=3))
+    for wrong in (3.0, [3, 4], True):
+        with pytest.raises(TypeError, match="start must be an integer"):
+            du.distributed.train_batches(10, 2, start=eager.array(wrong))
+
+
+def test_the_length_is_the_number_of_steps_left():
+    batches = du.distributed.train_batches(103, 10, epochs=2, start=3)
+    assert len(batches) == 17
+    next(batches)
+    assert len(batches) == len(list(batches)) == 16
+    with pytest.raises(TypeError, match="never end"):
+        len(du.distributed.train_batches(103, 10))
+
+
 def test_nothing_is_left_after_the_last_epoch():
     for start in (20, 21):
         assert list(du.distributed.train_batches(103, 10, epochs=2, start=start)) == []

@@ -270,3 +270,7 @@ def test_the_stored_sample_still_opens():
         found = reconstruct(SAMPLE, SWA(start=10))
     assert_close(found["layer"]["weight"], np.array([20.5, -41.0]), rtol=1e-2)
     assert found["count"] == 30
+
+
+def test_the_step_may_be_any_backend_s_scalar(eager, folder):
+    assert_close(reconstruct(folder, 0.1, step=eager.array(20)), reconstruct(folder, 0.1, step=20))

@@ -1,5 +1,6 @@
 # ruff: noqa: NPY002
 
+import itertools
 import random
 
 import numpy as np
@@ -72,6 +73,25 @@ def test_a_second_pass_warns_but_a_peek_does_not(recwarn):
     assert list(recwarn) == []
     with pytest.warns(UserWarning, match="repeating the same batches"):
         list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_so_does_one_after_a_pass_that_was_cut_short(workers, recwarn):
+    sampler = TrainSampler(Noisy(), 25)
+    loader = sampler.loader(num_workers=workers)
+    next(iter(loader))
+    list(itertools.islice(loader, sampler.steps_per_epoch))
+    assert [w for w in recwarn if "repeating" in str(w.message)] == []
+    with pytest.warns(UserWarning, match="repeating the same batches"):
+        next(iter(loader))
+
+
+def test_start_may_be_a_tensor_that_goes_on_counting():
+    step = torch.tensor(2)
+    sampler = TrainSampler(Noisy(), 8, start=step, epochs=3)
+    step += 5
+    assert len(sampler) == 16
+    assert torch.equal(next(iter(sampler.loader()))[1], read()[1][2])
 
 
 @pytest.mark.parametrize("argument", ["sampler", "batch_sampler"])
