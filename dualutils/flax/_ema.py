@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 import dualutils_jax as backend
@@ -22,10 +23,12 @@ from dualutils.flax._variables import SCRATCH, by_name, cast_like, names_of, pla
 from dualutils.flax._versions import get_value, set_value
 
 
-class _Resumed:
-    """The step that was loaded since the last snapshot. Copies made by transforms share it."""
+class _LastSnapshot:
+    """Who took it, and what their state said before. Copies made by `nnx.merge` share this."""
 
-    step: int | None = None
+    taker = _variables.LiveModel()
+    before: int | None = None
+    step = -1
 
 
 class ModelEMA(nnx.Module):
@@ -95,7 +98,9 @@ class ModelEMA(nnx.Module):
         if len(parts.averages) > 1 or parts.rest is not None:
             self._extra = UtilityState(())
         if isinstance(settings, PostHocEMA):
-            self._resumed = _Resumed()
+            # Snapshots after this step are another history's. As state, it survives `nnx.update`.
+            self._own_until = UtilityState(backend.counter(-1))
+            self._last_snapshot = _LastSnapshot()
         self._store(state, ours, parts)
 
     if not TYPE_CHECKING:
@@ -235,6 +240,8 @@ class ModelEMA(nnx.Module):
     def snapshot(self, directory: StrPath, *, dtype: Any = None, collective: bool = False) -> Path:
         """Add the averages of a `du.ema.PostHocEMA` to a folder, for `du.ema.reconstruct`.
 
+        It notes the step in this module's NNX state, so call it before saving that step's state.
+
         Args:
             directory: The folder, which holds one run's snapshots.
             dtype: A floating-point type to store them in, such as "float16".
@@ -245,12 +252,33 @@ class ModelEMA(nnx.Module):
         """
         state = self._saved()
         state["copied"] = state["average"].keys() - self._read()[2]
-        resumed = vars(self).get("_resumed", _Resumed())
+        last = vars(self).get("_last_snapshot", _LastSnapshot())
+        noted = own_until = int(get_value(self._own_until)) if "_own_until" in vars(self) else -1
+        if noted == last.before != last.step and last.taker.get() is not self:
+            own_until = last.step
+            validation.warn_once(
+                "snapshot of a copy",
+                f"a copy of this ModelEMA took the snapshot of step {last.step}, and this state "
+                "does not know of it. It is kept: move it out if the run was rewound. Otherwise go "
+                "on with nnx.state(ema) after each snapshot, or a run that resumes from the NNX "
+                "state will set its snapshots aside",
+            )
         path = _adapting.snapshot_model(
-            self._settings, state, resumed.step, directory, dtype, collective
+            self._settings, state, own_until, directory, dtype, collective
         )
-        resumed.step = None
+        last.taker, last.before, last.step = _variables.LiveModel(self), noted, int(state["step"])
+        self._note_own_until(last.step)
         return path
+
+    def _note_own_until(self, step: int) -> None:
+        old, value = get_value(self._own_until), np.int32(step)
+        new: jax.Array
+        if getattr(old, "committed", False):
+            # Unlike `device_put`, this needs no other process, and the main one may be alone here.
+            new = jax.make_array_from_callback((), old.sharding, lambda _: np.asarray(value))
+        else:
+            new = jnp.asarray(value)
+        set_value(self._own_until, new)
 
     def _saved(self) -> dict[str, Any]:
         late = self._scratch().difference(self._saved_scratch)
@@ -282,8 +310,9 @@ class ModelEMA(nnx.Module):
         rest = _adapting.restore_rest(self._extras()[1], given, place_like)
         averages = [new["average"], *new.get("others", ())]
         self._store(*self._read()[:2], Parts(averages, new["step"], rest))
-        if "_resumed" in vars(self):
-            self._resumed.step = int(new["step"])
+        if "_own_until" in vars(self):
+            self._note_own_until(int(new["step"]))
+            self._last_snapshot.before = None
 
 
 def _blend(averages: dict[str, Any], targets: dict[str, Any], weight: Any, due: Any) -> Any:

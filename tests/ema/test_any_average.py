@@ -204,6 +204,39 @@ def test_a_resumed_model_knows_which_snapshots_are_not_its_own(side, tmp_path):
     assert du.ema.reconstruct(tmp_path, SWA())["bias"].item() == pytest.approx(1)
 
 
+@pytest.mark.filterwarnings("ignore:the snapshots cannot express")
+@pytest.mark.parametrize("fresh", [True, False])
+@pytest.mark.parametrize("saved_at", [1, 3])
+@pytest.mark.parametrize(
+    "side", [Flax, pytest.param(JittedFlax, marks=pytest.mark.slow)], indirect=True
+)
+def test_so_does_one_that_is_restored_from_its_nnx_state(side, saved_at, fresh, tmp_path):
+    ema, folder = side.ModelEMA(side.model, PostHocEMA()), tmp_path / "snapshots"
+    for step in range(1, 5):
+        train(side, ema, [0 if step <= saved_at else 1000])
+        if step % 2 == 0:
+            ema.snapshot(folder)
+        if step == saved_at:
+            du.checkpoint.save(tmp_path / "state", nnx.state(ema))
+    ema = side.ModelEMA(side.model, PostHocEMA()) if fresh else ema
+    nnx.update(ema, du.checkpoint.load(tmp_path / "state", like=nnx.state(ema)))
+    with pytest.warns(UserWarning, match=f"steps {saved_at + 1} to 4 were moved"):
+        train(side, ema, [0] * (5 - saved_at)).snapshot(folder)
+    train(side, ema, [0]).snapshot(folder)
+    assert len(list(folder.glob("*.safetensors"))) == 2 + saved_at // 2
+    assert du.ema.reconstruct(folder, SWA())["bias"].item() == 0
+
+
+def test_snapshots_of_a_dropped_copy_are_kept_with_a_warning(tmp_path):
+    side = Flax()
+    ema = side.ModelEMA(side.model, PostHocEMA())
+    graph, state = nnx.split(train(side, ema, [1]))
+    nnx.merge(graph, jax.tree.map(jnp.copy, state)).snapshot(tmp_path)
+    with pytest.warns(UserWarning, match="a copy of this ModelEMA took the snapshot of step 1"):
+        train(side, ema, [1]).snapshot(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+
+
 @pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
 def test_what_is_not_an_average_is_refused(side):
     class Stateless(Lagging):
