@@ -9,7 +9,7 @@ import numpy as np
 
 from dualutils._core import validation
 from dualutils._core.protocol import Backend
-from dualutils._core.types import Array
+from dualutils._core.types import Across, Array
 from dualutils.metrics import _update
 from dualutils.metrics._batch import PROBABILITY_SLACK, Batch
 from dualutils.metrics._summed import BuiltIn
@@ -72,6 +72,33 @@ class AUROC(BuiltIn):
             )
         validation.set_fields(self, bins=bins, num_classes=classes)
         self._planned()
+
+    def update(  # type: ignore[override]
+        self,
+        state: Any,
+        scores: Array,
+        labels: Array,
+        *,
+        mask: Array = None,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
+        across: Across = None,
+    ) -> Any:
+        """Add a batch.
+
+        Args:
+            state: From `init`, `update` or `merge`. It is left as it was.
+            scores: One for each binary label, or `(..., C)` logits.
+            labels: Binary labels of the scores' shape, or `(...)` integer classes.
+            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            ignore_index: A label whose samples do not count, such as -100.
+            class_axis: The scores' axis of classes.
+            across: A JAX axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
+        """
+        return self._updated(state, (scores, labels), mask, ignore_index, class_axis, across)
 
     def zeros(self) -> dict[str, Any]:
         """The counts: for each class, its negatives' bins and its positives'. Bin 0 is NaN's."""

@@ -16,6 +16,12 @@ from dualutils.metrics._regression import Regression
 from dualutils.metrics._summed import BuiltIn, Metric, Summed
 from dualutils.metrics._totals import Totals
 
+# The arrays of the metrics that have no labels.
+_PLAIN_BATCHES: dict[type, tuple[str, ...]] = {
+    _streaming.Mean: ("values",),
+    Regression: ("predictions", "targets"),
+}
+
 
 class CollectionState(NamedTuple):
     """The state of `Collection`.
@@ -73,6 +79,11 @@ class Collection:
                     f"every metric of a Collection gets the same batch, and {name} does not take "
                     "logits and labels; keep it apart. Calibration's nll is the mean cross-entropy"
                 )
+        self._plain = {
+            name: _PLAIN_BATCHES[type(metric)]
+            for name, metric in self._others.items()
+            if type(metric) in _PLAIN_BATCHES
+        }
 
     def __repr__(self) -> str:
         return f"Collection({', '.join(f'{k}={m!r}' for k, m in self._metrics.items())})"
@@ -116,6 +127,13 @@ class Collection:
             The new state.
         """
         totals = _layout.unpack("state", state, CollectionState, self._layout)
+        for name, takes in self._plain.items():
+            if len(batch) != len(takes) or ignore_index is not None or class_axis != -1:
+                raise TypeError(
+                    f"every metric of a Collection gets the same batch, here of {len(batch)} "
+                    f"arrays, but {name} takes only {' and '.join(takes)}, with no ignore_index "
+                    "or class_axis; keep it apart"
+                )
         if len(self._members) > 0:
             totals = _update.update(
                 self._members, totals, batch, mask, ignore_index, class_axis, across

@@ -75,7 +75,8 @@ def average_precision(
         class_axis: The scores' axis of classes.
         average: "macro", the default, is the mean of each class's value against the rest.
             "micro" pools every score into one curve. Labels of the scores' shape with three or
-            more axes need this or `class_axis`.
+            more axes need this or `class_axis`. Two classes warn without it, since the usual score
+            is that of `scores[:, 1]` alone.
 
     Returns:
         A float32 scalar: 0 without positives, and NaN without samples. Integer classes that no
@@ -105,6 +106,13 @@ def _read_and_score(curve: _Curve, given: _reading.Given, average: Average | Non
         macro = _default_for_equal_shapes(curve, tuple(scores.shape))
     if scores.ndim > labels.ndim:
         _warn_if_logits(backend, curve, given)
+        # The two classes' ROC curves have one area, but their precisions differ.
+        if curve == "average_precision" and average is None and scores.shape[-1] == 2:
+            validation.warn_once(
+                "average_precision of two columns",
+                "average_precision of two columns is the mean over both classes, which hides a "
+                'rare one. Pass scores[:, 1] to score class 1, or average="macro" for the mean',
+            )
     area, lacking = _area(
         backend,
         scores,

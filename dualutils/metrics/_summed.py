@@ -126,6 +126,17 @@ class Summed:
         Returns:
             The new state.
         """
+        return self._updated(state, batch, mask, ignore_index, class_axis, across)
+
+    def _updated(
+        self,
+        state: Any,
+        batch: tuple[Array, ...],
+        mask: Array,
+        ignore_index: int | None,
+        class_axis: int,
+        across: Across,
+    ) -> Any:
         layout, member = self._planned()
         totals = _layout.unpack("state", state, self._state, layout)
         totals = _update.update([member], totals, batch, mask, ignore_index, class_axis, across)
@@ -174,6 +185,33 @@ class BuiltIn(Summed):
     """A metric of logits and labels, whose terms share a `Batch` with the others'."""
 
     _reads: ClassVar[_update.Reads] = "logits"
+
+    def update(  # type: ignore[override]
+        self,
+        state: Any,
+        logits: Array,
+        labels: Array,
+        *,
+        mask: Array = None,
+        ignore_index: int | None = None,
+        class_axis: int = -1,
+        across: Across = None,
+    ) -> Any:
+        """Add a batch.
+
+        Args:
+            state: From `init`, `update` or `merge`. It is left as it was.
+            logits: `(..., C)` scores.
+            labels: `(...)` integer classes.
+            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            ignore_index: A label whose samples do not count, such as -100.
+            class_axis: The logits' axis of classes.
+            across: A JAX axis name or a torch process group, to add every replica's batch.
+
+        Returns:
+            The new state.
+        """
+        return self._updated(state, (logits, labels), mask, ignore_index, class_axis, across)
 
     def terms(self, logits: Array, labels: Array) -> Mapping[str, Any]:
         """What each of the `(..., C)` `logits` and `(...)` `labels` adds to each total."""

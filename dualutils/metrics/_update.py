@@ -1,5 +1,6 @@
 """One update of any number of `Summed` metrics that share their totals."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -179,6 +180,12 @@ def _own_terms(backend: Backend, member: Member, batch: list[Array], mask: Array
         raise ValueError(
             f"{owner} must give each sample's own terms, not their sum, and the same samples for "
             f"every total; got samples of shapes {shapes} for {names}. {SAMPLES!r} counts them"
+        )
+    if math.prod(shapes[0]) > max([math.prod(x.shape) for x in batch]):
+        raise ValueError(
+            f"{owner} gave samples of shape {shapes[0]} for arrays of shapes "
+            f"{[tuple(x.shape) for x in batch]}, which have been broadcast against each other. "
+            "Give the arrays one shape, as with predictions[:, 0]"
         )
     xp = backend.xp
     return [*terms, Term(None, xp.ones(shapes[0], dtype=xp.bool, device=backend.device(batch[0])))]

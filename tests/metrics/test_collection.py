@@ -186,3 +186,44 @@ def test_bad_states_and_members():
         Collection(top=TopKAccuracy(), loss=Mean())
     with pytest.raises(TypeError, match="needs logits and labels, got 1"):
         ALL.update(ALL.init(), np.eye(CLASSES))
+
+
+def test_a_metric_that_takes_another_batch_is_named():
+    for other in (Regression(), AUROC()):
+        metrics = Collection(other=other, loss=Mean())
+        with pytest.raises(TypeError, match="2 arrays, but loss takes only values"):
+            metrics.update(metrics.init(), [0.2, 0.7], [0, 1])
+    metrics = Collection(fit=Regression())
+    with pytest.raises(TypeError, match=r"fit takes only .* no ignore_index"):
+        metrics.update(metrics.init(), [0.2, 0.7], [0, 1], ignore_index=-100)
+
+
+@pytest.mark.parametrize(("name", "value"), [("ignore_index", -100), ("class_axis", 1)])
+@pytest.mark.parametrize("metric", [Classification(2), TopKAccuracy(1), Collection(a=AUROC())])
+def test_a_traced_setting_says_how_to_make_it_static(metric, name, value):
+    with pytest.raises(TypeError, match=f"static_argnames='{name}'"):
+        jax.jit(metric.update)(metric.init(), np.eye(2), np.arange(2), **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("metric", "name", "key"),
+    [
+        (Classification(2), "logits", "accuracy"),
+        (Calibration(), "logits", "nll"),
+        (AUROC(), "scores", "auroc"),
+    ],
+)
+def test_the_batch_may_be_named(metric, name, key):
+    state = metric.update(metric.init(), labels=[0, 1], **{name: 30 * np.eye(2)})
+    assert metric.compute(state)[key] == pytest.approx(0 if key == "nll" else 1, abs=1e-6)
+
+
+def test_a_result_s_arrays_are_refused_with_the_way_to_leave_them_out(tmp_path):
+    metric, manager = Classification(2), du.checkpoint.Manager(tmp_path)
+    result = metric.compute(metric.update(metric.init(), np.eye(2), [0, 0]))
+    with pytest.raises(TypeError, match=r"'precision'.*shape \(2,\).*np\.ndim\(x\) == 0"):
+        manager.save(1, {}, result)
+    with pytest.raises(ValueError, match=r"precision.*shape \(2,\).*np\.ndim\(x\) == 0"):
+        du.monitor.Progress().update(**result)
+    manager.save(1, result, {k: x for k, x in result.items() if np.ndim(x) == 0})
+    assert manager.entries()[0].metrics["accuracy"] == 0.5

@@ -248,3 +248,11 @@ def test_streaming_reports_labels_that_could_not_be_seen(traced, labels, message
     state = traced(metric.update, metric.init(), traced.array([1.0, 2, 3]), traced.array(labels))
     with pytest.warns(UserWarning, match=message):
         assert_scores(metric.compute(state), {"auroc": area})
+
+
+def test_average_precision_of_two_columns_says_that_it_averages_them(eager):
+    scores, labels = eager.array(np.full((50, 2), 0.5)), eager.array([1] + [0] * 49)
+    eager.check(average_precision(scores[:, 1], labels), 0.02)
+    eager.check(average_precision(scores, labels, average="macro"), 0.5)
+    with pytest.warns(UserWarning, match=r"scores\[:, 1\]"):
+        eager.check(average_precision(scores, labels), 0.5)

@@ -139,3 +139,12 @@ def test_an_index_out_of_range_touches_no_entry_when_traced(traced):
     metric = metric_of({"a": np.zeros(2, int)}, lambda x: {"a": (x, 1)})
     state = traced(metric.update, metric.init(), traced.array([0, 1, 1, 2, -1]))
     assert metric.compute(state)["a"].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("shapes", [((4, 1), (4,)), ((4,), (4, 1))])
+def test_a_column_is_not_broadcast_against_a_row(eager, shapes):
+    batch = [eager.array(np.ones(shape)) for shape in shapes]
+    for metric in (Within(), Collection(own=Within())):
+        with pytest.raises(ValueError, match=r"samples of shape \(4, 4\).*broadcast"):
+            metric.update(metric.init(), *batch)
+    assert evaluate(Within(), np.eye(4), np.zeros(4)) == {"close": 0.75, "error": 0.25}
