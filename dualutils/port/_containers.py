@@ -55,6 +55,8 @@ class Names:
         found = {}
         for path, leaf in leaves_of(container).items():
             name = self.find(path)
+            if name is None and _is_train_state(container) and path[0] == "params":
+                name = self.find(path[1:])
             if (
                 name is None
                 and _weights.dtype_of(leaf) is not None
@@ -123,10 +125,16 @@ def _spell(keys: Any) -> str:
     return _weights.plain_name(".".join(map(str, keys))).replace(".", "/")
 
 
+def _is_train_state(x: Any) -> bool:
+    return not is_module(x) and hasattr(x, "params") and hasattr(x, "opt_state")
+
+
 def _is_state(container: Any, path: Path, leaf: Any) -> bool:
     """Whether an unknown array is a cache or the like, which may come and go."""
     if _weights.is_torch_module(container):
         return not getattr(leaf, "_is_param", type(leaf).__name__ == "Parameter")
+    if _is_train_state(container):
+        return bool(path[0] != "params")
     has_collections = isinstance(container, Mapping) and "params" in container
     return 0 in leaf.shape or (has_collections and path[0] in ("cache", "intermediates"))
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from dualutils._core.files import atomic_write
 from dualutils.port._recipes import Piece, WeightMap, Window
-from dualutils.port._report import Finding, Report
+from dualutils.port._report import Finding, Report, with_shapes
 
 _FORMAT, _VERSION = "dualutils.port", 1
 
@@ -26,7 +26,7 @@ def write(path: Path, weights: WeightMap, report: Report) -> None:
         "flax": {name: _flax_entry(weights, name) for name in weights.flax_shapes},
         "pieces": [_piece_entry(piece) for piece in weights.pieces],
         "report": {
-            **dataclasses.asdict(report),
+            **{key: x for key, x in dataclasses.asdict(report).items() if key != "shapes"},
             "error": _number(report.error),
             "findings": findings,
         },
@@ -56,7 +56,8 @@ def read(path: Path) -> tuple[WeightMap, Report]:
             f"{path} is damaged or was edited: its checksum is wrong; match and save again"
         )
     try:
-        return _weight_map(document), _report(document["report"])
+        weights = _weight_map(document)
+        return weights, with_shapes(_report(document["report"]), weights)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 from dualutils._core import validation
+from dualutils._core.arrays import read_step
 from dualutils._core.files import StrPath, as_path
+from dualutils._core.types import Array
 from dualutils.port import _file
 from dualutils.port._conversion import Direction, convert
 from dualutils.port._recipes import WeightMap
@@ -44,8 +46,9 @@ class Link:
             source: A torch model, its state dict, a `ModelEMA` or its state, or any dict of arrays
                 by torch name.
             target: An NNX model or `ModelEMA`, which is filled in place. Or a tree, which is only
-                a template: NNX state, Linen variables, or just the parameters. It may be abstract.
-                Each weight keeps its dtype, device and sharding. None gives dicts of NumPy arrays.
+                a template: NNX state, Linen variables, a `TrainState` or just the parameters. It
+                may be abstract. Each weight keeps its dtype, device and sharding. None gives dicts
+                of NumPy arrays.
             gradients: The values are gradients. Then `target` may hold only some parameters, and
                 weights that are summed or shifted on the way are treated as derivatives are.
 
@@ -67,8 +70,8 @@ class Link:
         """Move weights and BatchNorm statistics from Flax to torch. It is `to_flax` in reverse.
 
         Args:
-            source: An NNX model or its state, Linen variables, a `ModelEMA` or its state, or any
-                tree of arrays like them.
+            source: An NNX model or its state, Linen variables, a `TrainState`, a `ModelEMA` or its
+                state, or any tree of arrays like them.
             target: A torch model or `ModelEMA`, which is filled in place, or a state dict, which
                 is only a template. None gives a state dict of NumPy arrays.
             gradients: As for `to_flax`.
@@ -101,6 +104,7 @@ class Link:
 
         Raises:
             ValueError: If the optimiser, or one of its options, has no equal in optax.
+            TypeError: If JAX cannot trace `schedule`.
         """
         from dualutils.port._optimizers import rules
 
@@ -108,7 +112,7 @@ class Link:
         return rules.make_optax(self._weights, model, optimizer, schedule)
 
     def optimizer_to_flax(
-        self, model: Any, optimizer: Any, target: _Target, *, step: int | None = None
+        self, model: Any, optimizer: Any, target: _Target, *, step: int | Array | None = None
     ) -> _Target:
         """Move an optimiser's moments and counters from torch to Flax.
 
@@ -153,7 +157,7 @@ class Link:
         return optimizer
 
     def check_optimizer(
-        self, model: Any, optimizer: Any, tx: Any, params: Any, *, step: int | None = None
+        self, model: Any, optimizer: Any, tx: Any, params: Any, *, step: int | Array | None = None
     ) -> Report:
         """Give copies of both optimisers the same gradients, and report whether they step alike.
 
@@ -194,8 +198,8 @@ class Link:
             warnings.warn(message, stacklevel=3)
 
 
-def _step(step: int | None) -> int | None:
-    return None if step is None else validation.integer("step", step, 0)
+def _step(step: int | Array | None) -> int | None:
+    return None if step is None else read_step("step", step)
 
 
 def load(path: StrPath) -> Link:

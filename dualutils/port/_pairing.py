@@ -18,7 +18,7 @@ from dualutils.port._matching.matcher import Matcher
 from dualutils.port._matching.outcome import Outcome, conclude
 from dualutils.port._matching.problem import Problem
 from dualutils.port._recipes import WeightMap
-from dualutils.port._report import Finding, Report
+from dualutils.port._report import Finding, Report, with_shapes
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.torch_model import TorchModel
 from dualutils.port._views import Values
@@ -137,14 +137,14 @@ def _attempt(
         notes.append(f"This state of the Flax model is not carried: {', '.join(state)}.")
     report = Report(
         math.nan,
-        [*leftovers.untied(torch, flax, outcome), *diagnose(torch, flax, trace, matcher, weights)],
+        [*leftovers.untied(torch, flax, outcome), *diagnose(torch, flax, trace, matcher, outcome)],
         outcome.unmatched_torch,
         outcome.unmatched_flax,
         list(leftovers.hints(matcher, outcome)),
         [*notes, *training.notes(torch, trace, weights)],
     )
     agreements = sum(bool(step.calls) for step in matcher.steps) - _failures(matcher)
-    return Attempt(weights, report, trace, agreements)
+    return Attempt(weights, with_shapes(report, weights), trace, agreements)
 
 
 def _failures(matcher: Matcher) -> int:

@@ -2,11 +2,13 @@
 
 import math
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dualutils._core.terminal import format_table
+from dualutils.port._recipes import WeightMap
 
 _WIDTH = 100
+_GLUE = "\N{NO-BREAK SPACE}"  # Keeps a name and its shape on one line.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `match` or `Link.check_optimizer`. Print it.
+    """The result of `match` or `Link.check_optimizer`. It is true if `ok`, and prints as a table.
 
     Attributes:
         error: The norm of the difference between the outputs over the norm of torch's, with the
@@ -42,6 +44,7 @@ class Report:
         unmatched_flax: The names of Flax weights without a partner.
         hints: For what is unmatched, the arguments to `match` that would settle it.
         notes: What holds of even a faithful port, and so does not count against `ok`.
+        shapes: The shapes of the unmatched weights by name, under "torch" and "Flax".
     """
 
     error: float
@@ -50,13 +53,17 @@ class Report:
     unmatched_flax: list[str] = field(default_factory=list)
     hints: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    shapes: dict[str, dict[str, tuple[int, ...]]] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
         """Whether every weight has a partner, and no difference was found."""
         return not (self.findings or self.unmatched_torch or self.unmatched_flax)
 
-    def __str__(self) -> str:
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
         error = "" if math.isnan(self.error) else f" Relative error: {self.error:.1e}."
         verdict = "torch and Flax agree." if self.ok else "torch and Flax differ."
         parts = [verdict + error]
@@ -72,10 +79,26 @@ class Report:
             ]
             parts.append(format_table(["torch", "Flax", "error", "cause"], rows))
         unmatched = {"torch": self.unmatched_torch, "Flax": self.unmatched_flax}
-        lines = [f"Unmatched in {side}: {', '.join(x)}" for side, x in unmatched.items() if x]
+        lines = [
+            f"Unmatched in {side}: {', '.join(self._with_shape(side, name) for name in names)}"
+            for side, names in unmatched.items()
+            if names
+        ]
         lines += [f"Hint: {hint}" for hint in self.hints] + [f"Note: {note}" for note in self.notes]
         wrapped = [
             textwrap.fill(line, _WIDTH, subsequent_indent="  ", break_long_words=False)
             for line in lines
         ]
-        return "\n\n".join(filter(None, [*parts, "\n".join(wrapped)]))
+        return "\n\n".join(filter(None, [*parts, "\n".join(wrapped).replace(_GLUE, " ")]))
+
+    def _with_shape(self, side: str, name: str) -> str:
+        shape = self.shapes.get(side, {}).get(name)
+        return name if shape is None else f"{name} {shape}".replace(" ", _GLUE)
+
+
+def with_shapes(report: Report, weights: WeightMap) -> Report:
+    sides = {
+        "torch": {name: tuple(weights.torch_shapes[name]) for name in report.unmatched_torch},
+        "Flax": {name: tuple(weights.flax_shapes[name]) for name in report.unmatched_flax},
+    }
+    return replace(report, shapes={side: shapes for side, shapes in sides.items() if shapes})

@@ -227,3 +227,26 @@ def test_matching_changes_nothing(failing):
         du.port.match(net, flax_net, images)
     assert everything() == before
     np.testing.assert_array_equal(images, IMAGES)
+
+
+def test_another_width_is_told_by_its_shapes_and_not_blamed_on_the_activation(tmp_path):
+    net = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 3))
+    wide = FlaxNet(lambda m, x: m.head(nnx.relu(m.body(x))), body=linear(4, 7), head=linear(7, 3))
+    link = du.port.match(net, wide, VECTORS)
+    report = link.report
+    assert (bool(report), report.findings) == (False, [])
+    assert repr(report) == str(report)
+    assert "0.weight (6, 4)" in str(report)
+    assert "body/kernel (4, 7)" in str(report)
+    link.save(tmp_path / "link.json")
+    assert str(du.port.load(tmp_path / "link.json").report) == str(report)
+    assert du.port.Report(0.0)
+
+
+def test_swapped_models_are_told_apart():
+    with pytest.raises(
+        TypeError, match=r"got flax\.nnx\..*Sequential\. The torch model comes first"
+    ):
+        du.port.match(nnx.Sequential(), nn.Sequential(), VECTORS)
+    with pytest.raises(TypeError, match=r"got torch\.nn\..*Sequential"):
+        du.port.match(nn.Sequential(), nn.Sequential(), VECTORS)

@@ -15,6 +15,7 @@ from torch import optim
 import dualutils as du
 from port import models
 from port.models import VECTORS, normal
+from support.runner import assert_identical
 
 
 @pytest.fixture(scope="module")
@@ -179,6 +180,37 @@ def test_a_schedule_that_does_not_fit_warns(link, net):
         link.make_optax(net, optimizer)
     with pytest.warns(UserWarning, match="a step off"):
         link.make_optax(net, optimizer, schedule=lambda step: step / 10)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, functools.partial(optim.SGD, momentum=0.9)])
+def test_a_rate_that_was_set_by_hand_is_not_silently_the_base(link, net, kind, recwarn):
+    optimizer, schedule = kind(net.parameters(), 0.05), lambda step: (step + 1) / 10
+    link.make_optax(net, optimizer, schedule=schedule)
+    _torch_steps(net, optimizer, range(3))
+    assert list(recwarn) == []
+    optimizer.param_groups[0]["lr"] = 0.02
+    with pytest.warns(UserWarning, match="no initial_lr, so its current rate, 0.02,"):
+        link.make_optax(net, optimizer, schedule=schedule)
+    optimizer.param_groups[0]["initial_lr"] = 0.05
+    link.make_optax(net, optimizer, schedule=schedule)
+    assert list(recwarn) == []
+
+
+@pytest.mark.parametrize("schedule", [lambda s: min(1, (s + 1) / 10), np.cos, lambda s: [1, 2][s]])
+def test_a_schedule_that_cannot_be_traced_is_refused_at_once(link, net, schedule):
+    with pytest.raises(TypeError, match="schedule gets a traced step"):
+        link.make_optax(net, _warmed_up(net), schedule=schedule)
+
+
+def test_a_train_state_s_weights_move_and_its_moments_stay(link, net):
+    params = link.to_flax(net)
+    zeros = jax.tree.map(np.zeros_like, params)
+    state = link.to_flax(net, TrainState.create(apply_fn=None, params=zeros, tx=optax.adam(0.1)))
+    assert_identical(state.params, params)
+    assert_identical(state.opt_state[0].mu, zeros)
+    assert_identical(link.to_torch(state), net.state_dict())
+    with pytest.raises(ValueError, match="has params/extra, which the link's Flax model lacks"):
+        link.to_torch(state.replace(params={**params, "extra": np.ones(2)}))
 
 
 rmsprop = functools.partial(optax.rmsprop, 0.05)

@@ -1,7 +1,7 @@
 """Going through the matcher's checks, and giving each difference its cause."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from dualutils.port._diagnosis import activations, attention, norms, training, w
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
 from dualutils.port._matching import alignment
 from dualutils.port._matching.matcher import Matcher, Step
+from dualutils.port._matching.outcome import Outcome
 from dualutils.port._recipes import WeightMap
 from dualutils.port._report import Finding
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
@@ -25,12 +26,15 @@ CAUSES: list[Callable[[Stretch], Iterable[Cause]]] = [
     attention.attention,
     training.randomness,
 ]
+# These judge by values, which mean nothing after a weight that has no partner.
+_BY_VALUES = (activations.activation, attention.attention)
 
 
 def diagnose(
-    torch: TorchModel, flax: FlaxModel, trace: FlaxTrace, matcher: Matcher, weights: WeightMap
+    torch: TorchModel, flax: FlaxModel, trace: FlaxTrace, matcher: Matcher, outcome: Outcome
 ) -> list[Finding]:
     """Explained findings first, and then in order of execution."""
+    weights = outcome.weights
     explained = list(training.layer_findings(torch, flax, trace, weights))
     unexplained = []
     wrong: set[Node] = set()  # Flax values that a difference has spoiled.
@@ -38,14 +42,19 @@ def diagnose(
         layers = ("output", "output")
         if step.site and partner:
             layers = torch.layer_of(partner), flax.layer_of(step.site.weight)
-        causes = [cause for find in CAUSES for cause in find(stretch)]
+        is_blind = _uses(stretch.torch, outcome.unmatched_torch) or _uses(
+            stretch.flax, outcome.unmatched_flax
+        )
+        finders = [find for find in CAUSES if not (is_blind and find in _BY_VALUES)]
+        causes = [cause for find in finders for cause in find(stretch)]
         for cause in causes:
             error = stretch.error if cause.error is None else cause.error
             finding = Finding(*cause.layers or layers, error, cause.sentence)
             explained.append((_position(stretch, cause), finding))
         if stretch.differs:
             is_echo = any(x in wrong for node in step.region for x in node.inputs)
-            if not is_echo and not any(cause.explains >= stretch.error for cause in causes):
+            is_explained = any(cause.explains >= stretch.error for cause in causes)
+            if not (is_echo or is_blind or is_explained):
                 unexplained.append(Finding(*layers, stretch.error, _what_is_known(stretch)))
             wrong.update(_spoiled(stretch))
             if step.site and step.forced is not None:
@@ -88,6 +97,11 @@ def _stretches(
         yield step, call.weight if call else None, stretch
         if step.site and call:
             partners[step.site.output] = call.output
+
+
+def _uses(side: Side, weights: Collection[str]) -> bool:
+    nodes = (x for node in side.nodes for x in (node, *node.inputs))
+    return any(x.view and x.view.weight in weights for x in nodes)
 
 
 def _position(stretch: Stretch, cause: Cause) -> int:

@@ -74,9 +74,9 @@ def make_optax(weights: WeightMap, model: Any, optimizer: Any, schedule: Schedul
     if type(optimizer) not in _RULES:
         known = ", ".join(kind.__name__ for kind in _RULES)
         raise ValueError(f"{type(optimizer).__name__} has no equal in optax; torch's {known} have")
-    if schedule is not None and not callable(schedule):
-        raise TypeError(f"schedule must be a function of the step, got {type(schedule).__name__}")
-    _warn_of_another_rate(optimizer.param_groups, schedule, groups.steps_taken(parameters))
+    if schedule is not None:
+        _require_traceable(schedule)
+    _warn_of_another_rate(optimizer, schedule, groups.steps_taken(parameters))
 
     # Groups with equal settings are one, so that a fused weight may span them.
     settings = [[group.get(key) for key in _SETTINGS] for group in optimizer.param_groups]
@@ -141,10 +141,20 @@ def _rate(group: Group, schedule: Schedule | None) -> float | Schedule:
     return lambda step: base * (schedule(step) if schedule else 1) / (1 + step * decay)
 
 
-def _warn_of_another_rate(
-    param_groups: list[Group], schedule: Schedule | None, step: int | None
-) -> None:
-    group = param_groups[0]
+def _require_traceable(schedule: Schedule) -> None:
+    if not callable(schedule):
+        raise TypeError(f"schedule must be a function of the step, got {type(schedule).__name__}")
+    try:
+        jax.eval_shape(lambda step: schedule(step), jnp.zeros((), jnp.int32))
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            "schedule gets a traced step, so it cannot use if, min, max, math or NumPy on it. Use "
+            "jax.numpy, as in jnp.minimum(1, (step + 1) / 10), or a schedule of du.run or optax"
+        ) from error
+
+
+def _warn_of_another_rate(optimizer: Any, schedule: Schedule | None, step: int | None) -> None:
+    group = optimizer.param_groups[0]
     rate, message = float(group["lr"]), None
     if schedule is None and "initial_lr" in group:
         message = f"optimizer has a scheduler, but without schedule= the rate stays at {rate:g}"
@@ -160,5 +170,18 @@ def _warn_of_another_rate(
         initial = float(group.get("initial_lr", rate))
         if initial < 0.5 and math.isclose(peak, initial, rel_tol=0.1):
             message = "schedule seems to give rates; it must give the factor on the initial rate"
+        elif "initial_lr" not in group and _has_left_the_base(optimizer, schedule, step):
+            message = (
+                f"optimizer has taken steps and has no initial_lr, so its current rate, {rate:g}, "
+                'is taken as the one that schedule multiplies. Set each group\'s "initial_lr" to '
+                "the base rate, as LambdaLR does"
+            )
     if message:
         warnings.warn(message, stacklevel=4)
+
+
+def _has_left_the_base(optimizer: Any, schedule: Schedule, step: int | None) -> bool:
+    """Whether a rate that was set by hand may no longer be the one that `schedule` multiplies."""
+    if step is None:  # SGD does not count, but its momentum shows that it has started.
+        return any(optimizer.state.values())
+    return step > 0 and not math.isclose(float(schedule(jnp.asarray(step))), 1, rel_tol=1e-2)

@@ -14,6 +14,7 @@ from flax import linen, nnx
 from flax.linen import pooling
 from jax.ad_checkpoint import checkpoint_name
 
+from dualutils._core import validation
 from dualutils.port._tracing import jax_trace
 from dualutils.port._tracing.graph import Graph, named_outputs
 from dualutils.port._views import Shape, Values
@@ -73,7 +74,8 @@ class FlaxModel:
         else:
             hint = "; pass its .module" if hasattr(model, "module") else ""
             raise TypeError(
-                f"flax_model must be an NNX or Linen module, got {type(model).__name__}{hint}"
+                "flax_model must be an NNX or Linen module, "
+                f"got {validation.qualified_type(model)}{hint}"
             )
         pairs, self._structure = jax.tree.flatten_with_path(tree)
         self._leaves = {_name(path): leaf for path, leaf in pairs}

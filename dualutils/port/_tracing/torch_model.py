@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from dualutils._core import validation
 from dualutils.port._tracing import torch_rnn
 from dualutils.port._tracing.graph import Graph, named_outputs
 from dualutils.port._tracing.torch_trace import FullPrecision, Recorder
@@ -26,7 +27,10 @@ class TorchModel:
 
     def __init__(self, model: Any, call: Callable[..., Any] | None) -> None:
         if not isinstance(model, nn.Module):
-            raise TypeError(f"torch_model must be a torch.nn.Module, got {type(model).__name__}")
+            raise TypeError(
+                f"torch_model must be a torch.nn.Module, got {validation.qualified_type(model)}. "
+                "The torch model comes first, and the Flax model second"
+            )
         self.module: nn.Module = unwrap(model)
         self._call = call or (lambda model, *inputs: model(*inputs))
         self._real: dict[str, Tensor] = {}
