@@ -67,7 +67,9 @@ def _describe(result: Evaluation) -> str:
         spread = result.inception_score_std
         lines.append(f"Inception Score: {result.inception_score:.4f} +/- {spread:.4f}")
     if result.kid is not None:
-        lines.append(f"KID: {result.kid.mean:.6f} +/- {result.kid.std:.6f}")
+        # Sets that fit in one subset give one estimate, whose spread is unknown rather than 0.
+        margin = f" +/- {result.kid.std:.6f}" if result.kid.std else ""
+        lines.append(f"KID: {result.kid.mean:.6f}{margin}")
     if result.prdc is not None:
         lines += [f"{name.title()}: {value:.4f}" for name, value in result.prdc._asdict().items()]
     if result.protocol is not None:

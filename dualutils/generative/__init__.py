@@ -10,12 +10,7 @@ from dualutils.generative._networks import _extractors, _inception
 from dualutils.generative._networks._extractors import DINOv2, GanMetricsInception, InceptionOutput
 from dualutils.generative._networks._inception import Inception
 from dualutils.generative._pipeline import _evaluate
-from dualutils.generative._pipeline._evaluate import (
-    Evaluation,
-    FullEvaluation,
-    evaluate,
-    statistics,
-)
+from dualutils.generative._pipeline._evaluate import Evaluation, evaluate, statistics
 from dualutils.generative._pixels import image_grid, save_image_grid, to_uint8
 from dualutils.generative._prdc import PRDC, prdc
 from dualutils.generative._statistics import Statistics, load_statistics, save_statistics
@@ -24,7 +19,6 @@ __all__ = [
     "PRDC",
     "DINOv2",
     "Evaluation",
-    "FullEvaluation",
     "GanMetricsInception",
     "Inception",
     "InceptionOutput",

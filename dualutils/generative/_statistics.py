@@ -110,7 +110,7 @@ def require_same_dim(name: str, dim: int, other_name: str, other: int) -> None:
     if dim != other:
         raise ValueError(
             f"{name} has {dim} features but {other_name} has {other}; "
-            "compute both with the same extractor"
+            "compute both with the same extractor, and with one of your own, the same layout="
         )
 
 

@@ -89,7 +89,9 @@ def test_kid_and_prdc_come_from_the_same_pass(cheap, capsys):
     expected = plain | {"kid": kid.mean, "kid_std": kid.std} | scores._asdict()
     assert json.loads(capsys.readouterr().out) == expected
     assert main(["fid", "fake", "real", "--kid", "--prdc"]) == 0
-    names = [line.split(":")[0] for line in capsys.readouterr().out.splitlines()]
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[2] == f"KID: {kid.mean:.6f}"  # One estimate has no spread.
+    names = [line.split(":")[0] for line in lines]
     assert names[2:] == ["KID", "Precision", "Recall", "Density", "Coverage", "Protocol"]
 
 

@@ -309,3 +309,30 @@ def test_statistics_of_arrays_batches_and_labelled_batches(eager):
 def test_bad_batches(images, error, message):
     with pytest.raises(error, match=message):
         statistics(images, extractor=colours)
+
+
+@pytest.mark.parametrize("name", ["real", "real.npy"])
+def test_statistics_of_a_path_warn_until_the_layout_is_chosen(name, tmp_path, recwarn):
+    write_folder(tmp_path / "real", REAL)
+    np.save(tmp_path / "real.npy", REAL)
+    settings = {"extractor": lambda x: x[:, :, 0, 0], "progress": False}
+    planes = REAL.transpose(0, 3, 1, 2)
+    reference = statistics(tmp_path / name, layout="NCHW", **settings)
+    assert list(recwarn) == []
+    assert_close(reference.mu, REAL[:, 0, 0].mean(0))
+    with pytest.warns(UserWarning, match="reach your extractor as NHWC.*layout="):
+        reference = statistics(tmp_path / name, **settings)
+    with pytest.raises(ValueError, match=r"same extractor.*layout="):
+        score(lambda indices, seed: planes[indices], reference, **settings)
+
+
+def test_a_loader_as_the_reference_points_to_statistics():
+    with pytest.raises(TypeError, match=r"a folder.*got generator.*statistics\(loader\)"):
+        score(fake, (batch for batch in [REAL]))
+
+
+def test_a_result_with_kid_pickles_though_its_class_is_private():
+    result = score(fake, REAL, kid=True)
+    assert not hasattr(du.generative, type(result).__name__)
+    assert pickle.loads(pickle.dumps(result)).kid == result.kid
+    assert result.kid.mean > 0

@@ -80,8 +80,8 @@ def test_every_array_utility_has_a_case():
     # These compute nothing on a device, or need weights that are not generated.
     exempt = {"kernel_window", "regions", "load_statistics", "save_statistics", "save_image_grid"}
     exempt |= {"DINOv2", "GanMetricsInception", "Evaluation", "Statistics", "statistics"}
-    # Protocols, results, DataParameters with one more setting, and a call that reads snapshots.
-    exempt |= {"Average", "Metric", "FullEvaluation", "RunParameters", "reconstruct"}
+    # Protocols, DataParameters with one more setting, and a call that reads snapshots.
+    exempt |= {"Average", "Metric", "RunParameters", "reconstruct"}
     covered = {case.utility for case in catalogue.all_cases()}
     for topic in ("ema", "metrics", "curriculum", "imbalance", "tokens", "generative"):
         module = getattr(du, topic)

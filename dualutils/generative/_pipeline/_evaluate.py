@@ -43,28 +43,19 @@ class Evaluation:
 
     @property
     def kid(self) -> KernelDistance | None:
-        """None, unless `evaluate` was asked for it; see `FullEvaluation`."""
+        """The result of `kernel_distance`, or None without `kid=True`."""
         return None
 
     @property
     def prdc(self) -> PRDC | None:
-        """None, unless `evaluate` was asked for it; see `FullEvaluation`."""
+        """The result of `prdc`, or None without `prdc=True`."""
         return None
 
 
 # A class of its own, so that `asdict` and `astuple` of a plain result keep their four items.
 @dataclass(frozen=True)
 class FullEvaluation(Evaluation):
-    """The result of `evaluate` when KID or PRDC is asked for.
-
-    Attributes:
-        fid: As in `Evaluation`.
-        inception_score: As in `Evaluation`.
-        inception_score_std: As in `Evaluation`.
-        protocol: As in `Evaluation`.
-        kid: The result of `kernel_distance`, or None without `kid=True`.
-        prdc: The result of `prdc`, or None without `prdc=True`.
-    """
+    """The result of `evaluate` when KID or PRDC is asked for."""
 
     kid: KernelDistance | None = None
     prdc: PRDC | None = None
@@ -107,7 +98,8 @@ def statistics(
         extractor: Maps a uint8 batch to `(N, dim)` features. By default `Inception()`.
         value_range: The `(low, high)` of float pixels, which are rounded to uint8.
         layout: "NCHW" or "NHWC". For batches it is needed only where both fit. Images from a path
-            reach your own extractor in this layout; by default NHWC, or as an array was saved.
+            reach your own extractor in this layout; without it they come as NHWC, or as an array
+            was saved, with a warning.
         batch_size: How many images of a path or an array to run at a time.
         like: An array on the backend and device where images from a path are to run.
         progress: Whether to show a progress bar.
@@ -136,7 +128,9 @@ def statistics(
         layout=layout,
     )
     if isinstance(images, (str, os.PathLike)):
-        return scorer.summarise(_sources.open_samples("images", images), like).statistics
+        samples = _sources.open_samples("images", images)
+        scorer.warn_of_unchosen_layout(samples)
+        return scorer.summarise(samples, like).statistics
     if not (is_array(images) or isinstance(images, Iterable)):
         raise TypeError(
             f"images must be a folder, an array or batches, got {type(images).__name__}"
@@ -189,7 +183,7 @@ def evaluate(
         prdc_k: The neighbour that sets the radius of PRDC's balls.
 
     Returns:
-        The scores: a `FullEvaluation` with `kid` or `prdc`, and else a plain `Evaluation`.
+        The scores. Their `kid` and `prdc` are None unless asked for.
 
     Raises:
         ValueError: If the reference cannot be read or does not suit the extractor or the scores,

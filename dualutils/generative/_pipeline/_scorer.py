@@ -87,6 +87,17 @@ class Scorer:
         theirs = side.statistics.protocol if side.statistics else None
         _statistics.require_same_protocol(side.name, theirs, "the extractor", self.protocol)
 
+    def warn_of_unchosen_layout(self, samples: Samples) -> None:
+        """Many extractors run on either layout, and give other features."""
+        if self._built_in or self._layout is not None:
+            return
+        if layout := self._stored_layout(samples) if isinstance(samples, Rows) else "NHWC":
+            validation.warn_once(
+                "statistics without layout",
+                f"these images reach your extractor as {layout}, whereas evaluate gives it the "
+                'layout of its samples. Pass layout="NCHW" or "NHWC", as the extractor needs',
+            )
+
     def summariser(self, total: int | None = None) -> Summariser:
         return Summariser(self.protocol, total, keep_features=self._keep_features)
 

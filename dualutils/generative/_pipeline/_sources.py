@@ -82,14 +82,24 @@ def open_reference(reference: Any, *, need_samples: bool) -> Reference:
             statistics = _statistics.load_statistics(reference)
     elif is_array(reference):
         samples = HeldArray(name, reference)
-    else:
+    elif isinstance(reference, Statistics) or _is_pair(reference):
         statistics = _statistics.read_statistics(name, reference)
+    else:
+        raise TypeError(
+            "reference must be Statistics, a (mu, sigma) pair, their file, an array of samples, or "
+            f"the path of a folder, a zip, a .npy or a .npz; got {type(reference).__name__}. For "
+            "batches, such as a DataLoader's, pass statistics(loader) with the same extractor"
+        )
     if need_samples and samples is None:
         raise ValueError(
             f"KID and PRDC compare samples, but {name} holds only statistics; "
             "give the folder or archive that they were made from"
         )
     return Reference(name, statistics, samples)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2
 
 
 def holds_images(path: Path) -> bool:
