@@ -7,7 +7,7 @@ import typing as _typing
 from dualutils._core.arrays import asarray, convert, namespace, scale_gradient, to_numpy
 from dualutils._core.backends import get_backend, set_backend, use_backend
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Pickles name the module that defined a function or class, so its old names stay importable.
 _sys.modules["dualutils._arrays"] = _sys.modules["dualutils._dispatch"] = _sys.modules[__name__]
@@ -27,6 +27,7 @@ _TOPICS = (
     "testing",
     "tokens",
 )
+_ADAPTERS = ("compat", "flax", "lightning", "torch", "transformers")
 
 __all__ = [
     "asarray",
@@ -74,7 +75,7 @@ else:
         # Topics load on first use, so that importing the package costs little more than NumPy.
         if name in _TOPICS:
             return _importlib.import_module(f"{__name__}.{name}")
-        hint = f"; write `import {__name__}.{name}`" if name in ("torch", "flax", "compat") else ""
+        hint = f"; write `import {__name__}.{name}`" if name in _ADAPTERS else ""
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}{hint}")
 
     def __dir__() -> list[str]:

@@ -18,6 +18,7 @@ ROOT = Path(__file__).parents[1]
 SNAPSHOT = ROOT / "tests" / "data" / "public_api.txt"
 TRAINERS = ("lightning", "transformers")
 PROTOCOL_METHODS = {"__call__", "__iter__", "__len__", "__enter__", "__getitem__"}
+SUMMED_HOOKS = {"zeros", "terms", "result"}
 
 
 def public_modules():
@@ -54,10 +55,21 @@ def members(name, cls):
             continue
         if any(hasattr(base, member) for base in trainer_bases):
             continue  # A hook that only the trainer calls, with the trainer's own signature.
+        if member in SUMMED_HOOKS and du.metrics.Summed in cls.__mro__[1:]:
+            continue  # A built-in metric's totals are its own affair.
         if isinstance(value, property):
             yield f"{name}.{member}"
         elif inspect.isfunction(value) or isinstance(value, (classmethod, staticmethod)):
             yield f"{name}.{member}{signature(getattr(value, '__func__', value))}"
+
+
+def attributes(name, cls):
+    """Those that the docstring promises, and that are not fields, which the signature shows."""
+    section = re.search(r"^Attributes:\n((?: .+\n?)+)", inspect.getdoc(cls) or "", re.MULTILINE)
+    names = re.findall(r"^    (\w+):", section[1], re.MULTILINE) if section else []
+    fields = getattr(cls, "_fields", getattr(cls, "__dataclass_fields__", ()))
+    if names := [attribute for attribute in names if attribute not in fields]:
+        yield f"attributes of {name}: {', '.join(names)}"
 
 
 def describe(name, value):
@@ -66,7 +78,13 @@ def describe(name, value):
     if not inspect.isclass(value):
         return [name + signature(value)]
     plain = dataclasses.is_dataclass(value) or issubclass(value, tuple)
-    return [name + signature(value if plain else value.__init__), *members(name, value)]
+    constructor = signature(value if plain else value.__init__)
+    is_private = constructor.startswith("(_")  # Only the library makes one.
+    return [
+        name + ("" if is_private else constructor),
+        *attributes(name, value),
+        *members(name, value),
+    ]
 
 
 def stored_states():
@@ -95,6 +113,14 @@ def test_names_and_signatures_match_the_snapshot():
     assert current() == SNAPSHOT.read_text().splitlines()
 
 
+def test_documented_attributes_are_promised_and_internals_are_not():
+    lines = current()
+    assert "attributes of dualutils.torch.TrainSampler: steps_per_epoch" in lines
+    assert "attributes of dualutils.flax.ModelEMA: module" in lines
+    assert "dualutils.port.Link" in lines
+    assert [line for line in lines if ".zeros(" in line] == ["dualutils.metrics.Summed.zeros()"]
+
+
 def parameters_of(line):
     """Those that may be given by position, in order, and the others, each with its default."""
     parameters = re.findall(r"(?:\([^()]*\)|[^,(])+", line.partition("(")[2][:-1])
@@ -117,6 +143,10 @@ def test_every_call_of_the_first_release_is_still_accepted():
         assert accepts_every_call_of(old, now[old.partition("(")[0]]), old
     for broken in ("f(b, a=1, *, c=2)", "f(a, b=2, *, c=2)", "f(a, b=1)", "f(a, b=1, *, c=2, d)"):
         assert not accepts_every_call_of("f(a, b=1, *, c=2)", broken)
+
+
+def test_the_version_is_past_the_first_release():
+    assert tuple(map(int, du.__version__.split(".")[:2])) > (0, 1)
 
 
 def test_every_public_function_and_class_is_documented():

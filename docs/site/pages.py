@@ -4,6 +4,7 @@ The build is strict, so each warning here fails it.
 """
 
 import inspect
+import json
 import logging
 import pkgutil
 import re
@@ -34,6 +35,17 @@ def names_by_module() -> dict[str, list[str]]:
         if not is_member and not inspect.ismodule(pkgutil.resolve_name(name)):
             found.setdefault(owner, []).append(name)
     return dict(sorted(found.items()))
+
+
+def reference_entry(name: str) -> str:
+    """It leaves out a constructor, or hooks of `Summed`, that the list of public names lacks."""
+    value, lines = pkgutil.resolve_name(name), PUBLIC_API.read_text().splitlines()
+    options: dict[str, Any] = {}
+    if inspect.isclass(value) and name in lines:
+        options["merge_init_into_class"] = False
+    if hasattr(value, "terms") and f"{name}.terms" not in public_names():
+        options["filters"] = ["!^_", "!^(zeros|terms|result)$"]
+    return f"\n::: {name}\n" + (f"    options: {json.dumps(options)}\n" if options else "")
 
 
 def first_page() -> str:
@@ -68,7 +80,7 @@ def on_files(files: Files, config: Any) -> None:
 
     add("index.md", first_page())
     for module, names in names_by_module().items():
-        entries = "".join(f"\n::: {name}\n" for name in names)
+        entries = "".join(map(reference_entry, names))
         add(
             f"reference/{module}.md",
             f"# {module}\n\n{pkgutil.resolve_name(module).__doc__}\n{entries}",

@@ -169,3 +169,9 @@ for default in (None, "torch", "numpy"):
 print(accuracy.item(), counter.frame_count)
 """
     assert run_python("-c", script).split() == ["1.0", "1"]
+
+
+@pytest.mark.parametrize("name", ["compat", "flax", "lightning", "torch", "transformers"])
+def test_an_adapter_that_is_not_imported_says_how(name):
+    with pytest.raises(AttributeError, match=f"write `import dualutils.{name}`"):
+        du.__getattr__(name)
