@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.runner import assert_identical
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+? -->\n+)?```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -29,6 +31,21 @@ def test_code_runs(page, tmp_path, monkeypatch):
         code = compile(source, str(page), "exec")
         if not block[1]:
             exec(code, names)
+
+
+@pytest.mark.slow
+def test_the_tour_s_torch_loop_resumes_exactly(tmp_path, monkeypatch):
+    shared, loop, _ = (block[2] for block in BLOCK.finditer((ROOT / "docs/tour.md").read_text()))
+    whole = shared.replace("1280, 64, 30", "1280, 64, 2") + loop
+    stopped = whole.replace("preemption.requested()", "step == 25")
+    runs = []
+    for folder, source in [("whole", whole), ("parts", stopped), ("parts", whole)]:
+        (tmp_path / folder).mkdir(exist_ok=True)
+        monkeypatch.chdir(tmp_path / folder)
+        runs.append({})
+        exec(source, runs[-1])
+    assert [run["meter"].count for run in runs] == [40, 25, 15]
+    assert_identical(runs[2]["model"].state_dict(), runs[0]["model"].state_dict())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=_ids)

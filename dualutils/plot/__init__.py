@@ -1,4 +1,4 @@
-"""Pictures of results. They need matplotlib: `pip install "dualutils[plot]"`.
+"""Pictures of results. They need matplotlib: install dualutils with its `plot` extra.
 
 Each call draws on `ax`, or on a new figure, and returns matplotlib's axes.
 """

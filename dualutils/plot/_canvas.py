@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from dualutils._core.arrays import to_numpy
+from dualutils._core.backends import missing_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,10 +21,8 @@ def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
         return ax
     try:
         from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError(
-            'dualutils.plot needs matplotlib: pip install "dualutils[plot]"'
-        ) from error
+    except ModuleNotFoundError as error:
+        raise missing_extra("dualutils.plot", "plot", error) from error
     return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
 
 

@@ -107,7 +107,7 @@ def test_bad_input(draw, message):
 
 def test_a_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r"dualutils\[plot\]"):
+    with pytest.raises(ImportError, match=r"its 'plot' extra: dualutils\[plot\]"):
         du.plot.reliability(RESULT)
 
 
