@@ -140,6 +140,57 @@ def test_five_differences_give_five_findings_in_order():
     assert [finding.torch_layer for finding in findings] == ["stem", "bn", "ln1", "proj", "fc2"]
 
 
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_findings_do_not_depend_on_the_initial_weights(seed):
+    torch.manual_seed(seed)  # Each gives one of the two models a bias that is all positive.
+    (finding,) = _findings(scale=1.0)
+    assert "Multiply the queries by 0.5." in finding.cause
+    findings = _findings(padding="SAME", momentum=0.99, epsilon=1e-6, is_causal=False)
+    assert [finding.torch_layer for finding in findings] == ["stem", "bn", "ln1", "proj"]
+
+
+def test_the_signs_of_the_real_weights_do_not_change_a_finding():
+    net = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4, 1e-6), nn.Tanh(), nn.Linear(4, 2))
+    parts = {"a": linear(4, 4), "norm": nnx.LayerNorm(4, **RNGS), "b": linear(4, 2)}
+    flax_net = FlaxNet(lambda m, x: m.b(nnx.relu(m.norm(m.a(x)))), **parts)
+    findings = []
+    for value in (0.1, -0.1):
+        for x in net.parameters():
+            nn.init.constant_(x, value)
+        findings += du.port.match(net, flax_net, VECTORS).report.findings
+    positive, negative = findings
+    assert positive == negative
+
+
+@pytest.mark.parametrize("order", ["qkv", "kqv"])
+@pytest.mark.parametrize("fault", [{"scale": 1.0}, {"is_causal": True}], ids=["scale", "mask"])
+def test_a_fault_in_attention_does_not_swap_queries_and_keys(fault, order):
+    def torch_forward(m, x):
+        return m.proj(torch_attention(*m.qkv(x).chunk(3, -1)))
+
+    def flax_forward(m, x):
+        return m.o(flax_attention(**{name: getattr(m, name)(x) for name in order}, **fault))
+
+    net = TorchNet(torch_forward, qkv=nn.Linear(8, 24), proj=nn.Linear(8, 8))
+    flax_net = FlaxNet(flax_forward, **{name: linear(8, 8) for name in "qkvo"})
+    # Where the tokens are alike, the output says little about which is which.
+    link = du.port.match(net, flax_net, normal(8, seed=1) + SEQUENCES / 10)
+    (finding,) = link.report.findings
+    assert ("queries by 0.5." if "scale" in fault else "Remove the causal mask.") in finding.cause
+    with pytest.warns(UserWarning, match="the linked models differ"):
+        moved = link.to_flax(net)
+    np.testing.assert_array_equal(moved["q"]["kernel"], net.qkv.weight.detach()[:8].T)
+
+
+@pytest.mark.parametrize(
+    ("sign", "function"), [(1, lambda x: x * x), (-1, lambda x: x / 4)], ids=["square", "quarter"]
+)
+def test_arithmetic_on_values_of_one_sign_is_no_activation(sign, function):
+    flax_net = FlaxNet(lambda m, x: m.fc(function(x)), fc=linear(4, 2))
+    (finding,) = du.port.match(nn.Linear(4, 2), flax_net, sign * np.abs(VECTORS)).report.findings
+    assert "ReLU" not in finding.cause
+
+
 def test_an_odd_size_does_not_hide_same_padding():
     stem, pool = _findings(ODD, padding="SAME", pool_padding="SAME")
     assert "at sizes that the stride divides" in stem.cause

@@ -78,7 +78,7 @@ def _applied(side: Side, tolerance: float) -> Counter[Activation]:
         with np.errstate(all="ignore"):
             results = np.stack([entry.function(x) for entry in CATALOGUE])
             sizes = np.linalg.norm(results, axis=1)
-            is_telling = (np.linalg.norm(results - x, axis=1) > 0.01 * sizes) & (sizes > 0)
+            is_telling = (_beyond_arithmetic(results, x) > 0.01 * sizes) & (sizes > 0)
             for after in later if np.ptp(x) > 0 else ():
                 errors = np.where(
                     is_telling, np.linalg.norm(results - samples[after], axis=1) / sizes, 1
@@ -94,6 +94,21 @@ def _applied(side: Side, tolerance: float) -> Counter[Activation]:
     }
     distinct = {samples[b].tobytes(): entry for (_, b), entry in found.items() if b not in inner}
     return Counter(distinct.values())
+
+
+def _beyond_arithmetic(results: Values, x: Values) -> Values:
+    """How far each result is from `x`, from its square, and from a multiple of it.
+
+    On values of one sign, a norm's square would pass for squared ReLU, and a mean's division for
+    leaky ReLU.
+    """
+    # With both signs, a multiple is an activation that is nearly straight, as SiLU is near zero.
+    has_one_sign = x.min() >= 0 or x.max() <= 0
+    multiples = np.outer(results @ x / (x @ x), x) if has_one_sign else x
+    distances: Values = np.min(
+        [np.linalg.norm(results - plain, axis=1) for plain in (x, x * x, multiples)], axis=0
+    )
+    return distances
 
 
 def _sample(x: Values) -> Values:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
+from dualutils.port._matching import softmax
 from dualutils.port._matching.alignment import relative_error
 from dualutils.port._views import Values
 
@@ -36,11 +37,8 @@ def attention(stretch: Stretch) -> Iterator[Cause]:
 
 
 def _weights(side: Side) -> Values | None:
-    for node, x in side.activations.items():
-        is_normalised = node.op == "div" or "softmax" in node.op
-        if is_normalised and x.ndim > 1 and (x >= 0).all() and np.allclose(x.sum(-1), 1, 0, 1e-4):
-            return x
-    return None
+    node = softmax.find(side.activations, side.activations.__getitem__)
+    return side.activations[node] if node else None
 
 
 def _mask(torch: Values, flax: Values) -> Iterator[Cause]:
@@ -58,13 +56,8 @@ def _mask(torch: Values, flax: Values) -> Iterator[Cause]:
 
 
 def _scale(torch: Values, flax: Values) -> Iterator[Cause]:
-    """The logarithms of the weights are the logits, up to a constant in each row."""
-    seen = (torch > 1e-30) & (flax > 1e-30)
-    theirs, ours = (np.log(np.where(seen, x, 1)) for x in (torch, flax))
-    count = np.maximum(seen.sum(-1, keepdims=True), 1)
-    theirs, ours = (seen * (x - x.sum(-1, keepdims=True) / count) for x in (theirs, ours))
-    ratio = (ours * theirs).sum() / max(np.square(theirs).sum(), 1e-30)
-    if ratio > 0 and abs(ratio - 1) > 1e-3 and relative_error(ours, ratio * theirs) < 1e-2:
+    ratio = softmax.logit_ratio(torch, flax)
+    if ratio and abs(ratio - 1) > 1e-3:
         yield Cause(
             f"Flax's attention logits are {ratio:.4g} times torch's, so the scale differs. "
             f"Multiply the queries by {1 / ratio:.4g}."

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dualutils.port._matching import alignment, kernels
+from dualutils.port._matching import alignment, kernels, softmax
 from dualutils.port._matching.assignment import NOTHING, Assignment, Choice, Claim, Option
 from dualutils.port._matching.bare_weights import BareWeights, Context, name_likeness
 from dualutils.port._matching.calls import Fit, TorchCalls
@@ -63,8 +63,9 @@ class Matcher:
         if len(self.steps) < len(sites):
             self._record(self._check_site(sites[len(self.steps)]))
         else:
-            outputs = [ours for ours, _ in self.problem.outputs]
-            self._record(self._check(None, outputs, self._output_error))
+            ours = [node for node, _ in self.problem.outputs]
+            theirs = [node for _, node in self.problem.outputs]
+            self._record(self._check(None, ours, self._output_error, theirs))
 
     def rewind(self, steps: Sequence[Step], taken: Mapping[Choice, Option]) -> None:
         """Return to where the matcher was after `steps`, with the options in `taken`."""
@@ -119,7 +120,8 @@ class Matcher:
         self._open_bare_weights(ancestors([site.input], self._known))
         if not (found := fit()).calls:
             return Step(site)  # Its kernel will be tried as a bare weight.
-        step = self._check(site, [site.input], lambda: fit().error)
+        inputs = [call.input for call in found.calls]
+        step = self._check(site, [site.input], lambda: fit().error, inputs)
         found = fit() if step.closed or found.error > self.problem.tolerance else found
         step.calls = found.calls
         theirs = self._calls.input_of(found.calls[0]) if found.calls else np.empty(0)
@@ -129,8 +131,17 @@ class Matcher:
         self._open_kernel(site, found)
         return step
 
-    def _check(self, site: Site | None, roots: Sequence[Node], error: Callable[[], float]) -> Step:
-        """Revise the choices before some values, and close those that the values settle."""
+    def _check(
+        self,
+        site: Site | None,
+        roots: Sequence[Node],
+        error: Callable[[], float],
+        theirs: Sequence[Node] = (),
+    ) -> Step:
+        """Revise the choices before some values, and close those that the values settle.
+
+        `theirs` are the torch values that they are likely to stand for.
+        """
         region, problem = ancestors(roots, self._known), self.problem
         self._open_bare_weights(region)
         nodes = set(region)
@@ -142,6 +153,8 @@ class Matcher:
             shapes = tuple(choice.targets[0].shape for choice in active)
             is_worthwhile = self._failed_reorderings[shapes] < _MOST_FAILED_REORDERINGS
             step.error = search.improve(reorder=is_worthwhile and problem.is_gross(step.error))
+            if step.error > problem.tolerance and (test := self._logit_test(region, theirs)):
+                step.error = search.insist(test)
             self._failed_reorderings[shapes] += problem.is_gross(step.error)
         for choice in active:
             rivals = search.equally_good(choice) if step.error <= problem.tolerance else []
@@ -149,6 +162,26 @@ class Matcher:
                 step.closed.append(choice)
                 step.forks |= {choice: rivals} if rivals else {}
         return step
+
+    def _logit_test(
+        self, region: Sequence[Node], theirs: Sequence[Node]
+    ) -> Callable[[], bool] | None:
+        """Whether attention has torch's logits, up to a scale and a mask. None without attention.
+
+        With a wrong scale or mask, swapped queries and keys may give the closer output by chance.
+        """
+        problem, value = self.problem, self.assignment.replay.value
+        if (ours := softmax.find(region[::-1], value)) is None:
+            return None
+        nodes = ancestors(theirs, {call.output for call in problem.torch.sites})
+        alike = (
+            node
+            for node in nodes[::-1]
+            if node.shape[-2:] == ours.shape[-2:] and math.prod(node.shape) == math.prod(ours.shape)
+        )
+        if (partner := softmax.find(alike, problem.torch_value)) is None:
+            return None
+        return lambda: softmax.logit_ratio(problem.torch_value(partner), value(ours)) is not None
 
     def _output_error(self) -> float:
         ours, theirs = self.assignment.replay.value, self.problem.torch_value

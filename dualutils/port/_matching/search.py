@@ -49,6 +49,21 @@ class Search:
             self._apply(self._pins)
         return self.error
 
+    def insist(self, holds: Callable[[], bool]) -> float:
+        """Take the best kernels for which `holds()`, if any, even at a larger error."""
+        if holds():
+            return self.error
+        current, fitting = self._snapshot(), []
+        for pins in itertools.islice(self._combinations({}), _MOST_COMBINATIONS):
+            self._apply(pins)
+            if holds() and not self._has_dropped_a_weight():
+                fitting.append((self._measure(), pins))
+        self._restore(current)
+        if fitting:
+            self.error, self._pins = min(fitting, key=lambda item: item[0])
+            self._apply(self._pins)
+        return self.error
+
     def rivals(self, choice: Choice) -> list[Option]:
         """Options that only values can tell from the one taken."""
         own = self._assignment.taken[choice]

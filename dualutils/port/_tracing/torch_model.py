@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import math
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +21,16 @@ from dualutils.port._views import Shape, Values
 from dualutils.port._weights import plain_name, read, torch_tensors, unwrap, whole
 
 _STATISTICS = ("running_mean", "running_var")
+_STOCK_KEY = re.compile(r"(weight|bias)(_[ih][hr].*)?|in_proj_bias|bias_[kv]|running_mean")
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase)
+_LAYERS = (
+    nn.Linear,
+    nn.Embedding,
+    nn.MultiheadAttention,
+    nn.RNNBase,
+    nn.RNNCellBase,
+    nn.modules.conv._ConvNd,
+)
 
 
 class TorchModel:
@@ -129,10 +140,20 @@ class TorchModel:
             is_table = isinstance(self.owner_of(name), (nn.Embedding, nn.EmbeddingBag))
             deviation = 0.7 if is_table else math.prod(sizes[1:]) ** -0.5
             x.normal_(0, deviation, generator=generator)
-        elif name.endswith("running_var") or (self.real_value(name) > 0).all():
-            x.uniform_(0.5, 1.5, generator=generator)  # Scales, and whatever must stay positive.
+        elif self._is_positive(name):
+            x.uniform_(0.5, 1.5, generator=generator)
         else:
             x.normal_(0, 0.15, generator=generator)
+
+    def _is_positive(self, name: str) -> bool:
+        """Scales, and whatever may have to stay positive."""
+        owner, key = self.owner_of(name), name.rpartition(".")[2]
+        if key.endswith("running_var") or (isinstance(owner, _NORMS) and key == "weight"):
+            return True
+        # A short bias is often all positive by chance, which must not change what is drawn.
+        if _STOCK_KEY.fullmatch(key) and isinstance(owner, _LAYERS + _NORMS):
+            return False
+        return bool((self.real_value(name) > 0).all())
 
     def _private_copy(self) -> nn.Module:
         if self._copy is None:
