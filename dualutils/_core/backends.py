@@ -59,7 +59,8 @@ def framework_of(value: Any) -> BackendName | None:
     if torch is not None and isinstance(value, torch.Tensor):
         return "torch"
     jax = sys.modules.get("jax")
-    if jax is not None and isinstance(value, jax.Array):
+    # torch.compile cannot put a NumPy array through jax.Array's own instance check.
+    if jax is not None and not isinstance(value, np.ndarray) and isinstance(value, jax.Array):
         return "jax"
     return None
 

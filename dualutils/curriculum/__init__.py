@@ -7,7 +7,14 @@ NeurIPS 2019.
 """
 
 from dualutils.curriculum._audit import AuditState, LabelAudit
-from dualutils.curriculum._formulas import CurriculumState
+from dualutils.curriculum._formulas import CurriculumState, RunState
 from dualutils.curriculum._parameters import DataParameters, RunParameters
 
-__all__ = ["AuditState", "CurriculumState", "DataParameters", "LabelAudit", "RunParameters"]
+__all__ = [
+    "AuditState",
+    "CurriculumState",
+    "DataParameters",
+    "LabelAudit",
+    "RunParameters",
+    "RunState",
+]

@@ -1,13 +1,13 @@
 """The curriculum's loss, and the sparse momentum step on its tables."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dualutils._core import collectives, numerics
 from dualutils._core.dispatch import formula
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Replicas
-from dualutils.curriculum import _batches
+from dualutils.curriculum import _batches, _guard
 from dualutils.curriculum._batches import Batch, is_soft
 
 
@@ -25,6 +25,28 @@ class CurriculumState(NamedTuple):
     log_instance: Array
     class_velocity: Array
     instance_velocity: Array
+
+
+class RunState(NamedTuple):
+    """What the settings from `DataParameters.for_run` have learned.
+
+    Attributes:
+        log_class: None, as the classes have no temperature.
+        log_instance: The `(num_instances,)` log temperatures of the samples.
+        class_velocity: None.
+        instance_velocity: What is left of each sample's patience. Below zero, it is a suspect.
+        gauge: Three numbers that say whether the model memorises: the running means of the
+            excess's positive part and of the excess, and the peak of the first.
+    """
+
+    log_class: Array
+    log_instance: Array
+    class_velocity: Array
+    instance_velocity: Array
+    gauge: Array
+
+
+State = TypeVar("State", CurriculumState, RunState)
 
 
 class Rates(NamedTuple):
@@ -70,7 +92,7 @@ def _combine(backend: Backend, kinds: list[_Rows], rows: int) -> tuple[Array, Ar
 
 
 @formula(per_sample=True)
-def temperature(backend: Backend, state: CurriculumState, labels: Array, indices: Array) -> Array:
+def temperature(backend: Backend, state: State, labels: Array, indices: Array) -> Array:
     xp = backend.xp
     kinds = [
         _look_up(backend, table, *_batches.safe_ids(backend, xp.reshape(ids, (-1,)), len(table)))
@@ -91,18 +113,19 @@ def hottest(backend: Backend, table: Array, *, n: int) -> Array:
 @formula()
 def step(
     backend: Backend,
-    state: CurriculumState,
+    state: State,
     batch: Batch,
     batch_size: Array,
     rates: Rates,
     *,
     momentum: float,
     bounds: tuple[float, float] | None,
+    window: int | None,
     ignore_index: int | None,
     learn: bool,
     donate: bool,
     replicas: Replicas,
-) -> tuple[Array, CurriculumState]:
+) -> tuple[Array, State]:
     xp = backend.xp
     batch = _clear_masked(backend, _batches.flatten(backend, batch, ignore_index))
     rows, classes = batch.logits.shape
@@ -134,7 +157,8 @@ def step(
         if bounds is None:
             excess = xp.where(xp.isfinite(sigma), excess, math.nan)
         for i, kind in kinds.items():
-            pulls[i] = _pull(backend, excess, kind, sigma if len(kinds) > 1 else None)
+            share = sigma if len(kinds) > 1 else None
+            pulls[i] = _pull(backend, excess, kind, share, average=window is not None)
 
     losses = numerics.where_valid(backend, batch.mask, losses, 0.0)
     decay = _penalties(backend, kinds, rates, batch.mask)
@@ -155,15 +179,22 @@ def step(
         kind, pair = kinds[i], (state[i], state[i + 2])
         if pull.shape[0] == 0 or state[i].shape[0] == 0:
             continue
-        gradient = pull / -size
+        lr = rates.lrs[i]
+        if window is None:
+            gradient = pull / -size
+        else:
+            verdict = _guard.judge(tables[4])
+            gradient, lr = -_guard.evidence(backend, pull, verdict), lr * verdict.heats
+            gauge = tables[4] if donate else backend.copy(tables[4])
+            tables[4] = _guard.observe(backend, gauge, pull, window)
         if rates.decays[i] is not None:
             gradient = gradient + rates.decays[i] * kind.log
         if not donate:
             pair = backend.copy(pair[0]), backend.copy(pair[1])
         tables[i], tables[i + 2] = backend.descend_rows(
-            pair, kind.ids, kind.log, gradient, rates.lrs[i], momentum, limits
+            pair, kind.ids, kind.log, gradient, lr, momentum, limits
         )
-    return loss if decay is None else loss + decay, CurriculumState(*tables)
+    return loss if decay is None else loss + decay, type(state)(*tables)
 
 
 def _clear_masked(backend: Backend, batch: Batch) -> Batch:
@@ -204,7 +235,7 @@ def _cross_entropy(
     return losses, negentropy * (weight if smoothing is None else weight + smoothing * (1 - weight))
 
 
-def _pull(backend: Backend, excess: Array, kind: _Rows, sigma: Array) -> Array:
+def _pull(backend: Backend, excess: Array, kind: _Rows, sigma: Array, *, average: bool) -> Array:
     """Each entry's share of the rows' `excess`. `sigma` is None if it has the whole."""
     xp, rows, count = backend.xp, excess.shape[0], kind.ids.shape[0]
     if sigma is not None:
@@ -213,7 +244,10 @@ def _pull(backend: Backend, excess: Array, kind: _Rows, sigma: Array) -> Array:
         return excess
     excess = _batches.by_index(backend, excess, count)
     moves = xp.isfinite(excess)
-    return xp.where(moves.any(-1), xp.where(moves, excess, 0.0).sum(-1), math.nan)
+    total = xp.where(moves, excess, 0.0).sum(-1)
+    if average:
+        total = total / xp.astype(moves.sum(-1).clip(1, None), total.dtype)
+    return xp.where(moves.any(-1), total, math.nan)
 
 
 def _penalties(backend: Backend, kinds: dict[int, _Rows], rates: Rates, mask: Array) -> Array:
@@ -237,7 +271,7 @@ def _divisor(backend: Backend, count: Array, total: Array) -> Array:
 
 def _share(
     backend: Backend,
-    state: CurriculumState,
+    state: State,
     sums: tuple[Array, Array, Array],
     kinds: dict[int, _Rows],
     pulls: dict[int, Array],
@@ -247,7 +281,7 @@ def _share(
     xp, (total, count, decay) = backend.xp, sums
     zero = xp.zeros_like(total)
     own = xp.stack([total, zero + count, zero if decay is None else zero + decay])[None]
-    rows = [x for i, pull in pulls.items() for x in (kinds[i].ids, pull)]
+    rows: list[Array] = [x for i, pull in pulls.items() for x in (kinds[i].ids, pull)]
     every, *rows = collectives.join(backend, [own, *rows], replicas)
     totals = every.sum(0)
     fixed = backend.stop_gradient(totals)

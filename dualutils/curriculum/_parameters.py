@@ -13,7 +13,7 @@ from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, ArrayT, HostData
 from dualutils.curriculum import _batches, _formulas
 from dualutils.curriculum._batches import Batch
-from dualutils.curriculum._formulas import CurriculumState
+from dualutils.curriculum._formulas import CurriculumState, RunState, State
 from dualutils.curriculum._step import require_own, run_step
 
 
@@ -81,16 +81,15 @@ class DataParameters:
 
         Args:
             num_instances: The size of the dataset.
-            batch_size: How many samples (or sequences, or images) the loss is a mean over. Count
-                all replicas if `step` gets `across=`, and all micro-batches if it gets
-                `batch_size=`.
+            batch_size: How many samples (or sequences, or images) one optimiser step sees, over
+                all replicas and micro-batches.
             epochs: How many times the run will see each sample.
 
         Returns:
             The settings. `dataclasses.replace` changes any of them.
 
-        >>> DataParameters.for_run(50_000, batch_size=128, epochs=100).instance_lr
-        32.0
+        >>> DataParameters.for_run(50_000, batch_size=128, epochs=80).instance_lr
+        4.0
         """
         batch_size = validation.integer("batch_size", batch_size)
         epochs = validation.number("epochs", epochs, 0, above=True)
@@ -100,15 +99,11 @@ class DataParameters:
                 f"with epochs={epochs:g} the curriculum does next to nothing, since a temperature "
                 "moves once a visit, and acts on the next. Train for longer, or use cross-entropy",
             )
+        num_instances = validation.integer("num_instances", num_instances, minimum=0)
         return RunParameters(
-            num_instances=validation.integer("num_instances", num_instances, minimum=0),
-            instance_lr=30 * batch_size / (epochs + 20),
-            # The velocity is then the sum of all that a sample has shown, less the patience.
-            momentum=1.0,
-            patience=2 / batch_size,
-            # The floor stops easy samples from amplifying their gradients, which wrecks training.
-            # The ceiling is high because Adam scales small gradients back up.
-            bounds=(1.0, 1000.0),
+            num_instances=num_instances,
+            instance_lr=400 / (epochs + 20),
+            window=max(min(num_instances // 2, 16_384), batch_size, 256),
         )
 
     def init(self, like: Array = None) -> CurriculumState:
@@ -118,6 +113,9 @@ class DataParameters:
             like: An array whose backend and device the state takes. Without it, the state is on
                 the default backend, and the first step moves it to the logits.
         """
+        return states.place(self._new_tables(0.0), like, backend_for(like))
+
+    def _new_tables(self, instance_velocity: float) -> CurriculumState:
         low, high = self.bounds or (0.0, math.inf)
 
         def log_of(temperature: float) -> float:
@@ -126,17 +124,16 @@ class DataParameters:
         def table(size: int | None, value: float) -> Array:
             return None if size is None else np.full(size, value, np.float32)
 
-        state = CurriculumState(
+        return CurriculumState(
             table(self.num_classes, log_of(self.class_init)),
             table(self.num_instances, log_of(self.instance_init)),
             table(self.num_classes, 0.0),
-            table(self.num_instances, self.patience if isinstance(self, RunParameters) else 0.0),
+            table(self.num_instances, instance_velocity),
         )
-        return states.place(state, like, backend_for(like))
 
     def step(
         self,
-        state: CurriculumState,
+        state: State,
         logits: ArrayT | HostData,
         labels: Array,
         indices: Array = None,
@@ -149,7 +146,7 @@ class DataParameters:
         lr_scale: float | Array = None,
         donate: bool = False,
         across: Across = None,
-    ) -> tuple[ArrayT, CurriculumState]:
+    ) -> tuple[ArrayT, State]:
         """Compute a batch's loss, and move the temperatures that it used.
 
         Args:
@@ -189,7 +186,7 @@ class DataParameters:
         return cast(ArrayT, loss), state
 
     def temperature(
-        self, state: CurriculumState, labels: ArrayT | HostData, indices: Array = None
+        self, state: CurriculumState | RunState, labels: ArrayT | HostData, indices: Array = None
     ) -> ArrayT:
         """The temperature that `step` would use for each sample.
 
@@ -217,7 +214,7 @@ class DataParameters:
             validation.require_in_range(backend, "indices", indices, self.num_instances)
         return cast(ArrayT, _formulas.temperature(backend, state, ids, positions))
 
-    def hardest(self, state: CurriculumState, n: int) -> Array:
+    def hardest(self, state: CurriculumState | RunState, n: int) -> Array:
         """The samples with the highest temperatures. `LabelAudit` finds wrong labels better.
 
         Samples that tie are listed by index. If the state is on the host, a tie warns.
@@ -243,18 +240,45 @@ class DataParameters:
 # A class of its own, because checkpoints hold a `DataParameters` by the fields that it has.
 @dataclass(frozen=True, kw_only=True)
 class RunParameters(DataParameters):
-    """What `DataParameters.for_run` returns: the same settings and calls, and one more setting.
+    """What `DataParameters.for_run` returns: the same calls, on a `RunState`.
+
+    Each sample adds up its excess: its loss minus the entropy of its prediction. It heats once
+    that sum is above `patience`, but only while the model is memorising its labels.
 
     Args:
-        patience: The samples' starting velocity, toward lower temperatures. A sample heats only
-            once its gradients outweigh it, which spares those that are merely slow to learn.
+        momentum: At 1, the velocity is the sum of all that a sample has shown.
+        bounds: The floor stops easy samples from amplifying their gradients, which wrecks
+            training. The ceiling is high because Adam scales small gradients back up.
+        patience: The sum, in nats, that a sample may reach and stay cold.
+        window: About how many of the latest samples tell whether the model is memorising.
     """
 
-    patience: float = 0.0
+    momentum: float = 1.0
+    bounds: tuple[float, float] | None = (1.0, 100_000.0)
+    patience: float = 0.8
+    window: int = 512
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        validation.set_fields(self, patience=validation.number("patience", self.patience, 0))
+        if self.num_classes is not None or self.num_instances is None:
+            raise ValueError(
+                "RunParameters learns a temperature for each sample alone, so it needs "
+                "num_instances and no num_classes. For class temperatures, use DataParameters"
+            )
+        validation.set_fields(
+            self,
+            patience=validation.number("patience", self.patience, 0),
+            window=validation.integer("window", self.window),
+        )
+
+    def init(self, like: Array = None) -> RunState:  # type: ignore[override]
+        """A new state, with float32 tables.
+
+        Args:
+            like: An array whose backend and device the state takes, as for `DataParameters`.
+        """
+        tables = self._new_tables(self.patience)
+        return states.place(RunState(*tables, np.zeros(3, np.float32)), like, backend_for(like))
 
 
 PLAIN, NO_TABLES = DataParameters(), CurriculumState(None, None, None, None)

@@ -13,7 +13,7 @@ from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array
 from dualutils.curriculum import _batches, _formulas
 from dualutils.curriculum._batches import Batch
-from dualutils.curriculum._formulas import CurriculumState, Rates
+from dualutils.curriculum._formulas import CurriculumState, Rates, RunState, State
 
 if TYPE_CHECKING:
     from dualutils.curriculum._parameters import DataParameters
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def run_step(
     settings: DataParameters,
-    state: CurriculumState,
+    state: State,
     given: Batch,
     *,
     batch_size: int | Array,
@@ -32,7 +32,7 @@ def run_step(
     learn: bool = True,
     donate: bool = False,
     across: Across = None,
-) -> tuple[Array, CurriculumState]:
+) -> tuple[Array, State]:
     """`DataParameters.step`. Without `learn`, the temperatures are used but stay as they are."""
     require_own(settings, state)
     backend, (logits, labels, indices, mask, state) = dispatch(
@@ -63,6 +63,7 @@ def run_step(
         _read_rates(settings, batch.logits, label_smoothing, lr_scale),
         momentum=settings.momentum,
         bounds=settings.bounds,
+        window=_window_of(settings),
         ignore_index=ignore_index,
         learn=learn,
         donate=donate,
@@ -70,9 +71,18 @@ def run_step(
     )
 
 
-def require_own(settings: DataParameters, state: CurriculumState) -> None:
-    validation.require_state("state", state, CurriculumState)
-    for table, size in zip(state, (settings.num_classes, settings.num_instances) * 2, strict=True):
+def _window_of(settings: DataParameters) -> int | None:
+    return getattr(settings, "window", None)
+
+
+def require_own(settings: DataParameters, state: CurriculumState | RunState) -> None:
+    sizes = [settings.num_classes, settings.num_instances] * 2
+    if _window_of(settings) is None:
+        validation.require_state("state", state, CurriculumState)
+    else:
+        validation.require_state("state", state, RunState)
+        sizes.append(3)
+    for table, size in zip(state, sizes, strict=True):
         states.require_shape("state", table, None if size is None else (size,), settings)
 
 

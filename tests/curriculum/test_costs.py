@@ -13,17 +13,19 @@ from support.gpu import costs
 from support.meshes import AXIS, every_style, run_sharded
 from support.runner import assert_close
 
-ONE_TABLE = DataParameters.for_run(9, batch_size=8, epochs=10)
+ONE_TABLE = DataParameters(num_instances=9)
+FOR_RUN = DataParameters.for_run(9, batch_size=8, epochs=10)
 TWO_TABLES = DataParameters(num_classes=4, num_instances=9, instance_decay=0.1, instance_init=2)
 AUDIT = LabelAudit(9)
 _rng = np.random.default_rng(0)
 BATCH = _rng.normal(size=(8, 4)).astype("f"), _rng.integers(0, 4, 8), _rng.integers(0, 9, 8)
 
 
-def test_a_step_with_one_table_launches_31_operations(gpu):
-    batch, criterion = [torch.tensor(x, device=gpu) for x in BATCH], CurriculumLoss(ONE_TABLE)
+@pytest.mark.parametrize(("settings", "most"), [(ONE_TABLE, 31), (FOR_RUN, 61)], ids=["one", "run"])
+def test_how_many_operations_a_step_launches(gpu, settings, most):
+    batch, criterion = [torch.tensor(x, device=gpu) for x in BATCH], CurriculumLoss(settings)
     batch[0].requires_grad_()
-    assert len(costs(lambda: criterion(*batch)).launches) <= 31
+    assert len(costs(lambda: criterion(*batch)).launches) <= most
 
 
 class Collectives(TorchDispatchMode):
@@ -41,7 +43,7 @@ def four_ranks():
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("owner", [ONE_TABLE, TWO_TABLES, AUDIT], ids=["one", "two", "audit"])
+@pytest.mark.parametrize("owner", [FOR_RUN, TWO_TABLES, AUDIT], ids=["run", "two", "audit"])
 def test_across_makes_one_collective(four_ranks, owner):
     call = owner.update if owner is AUDIT else owner.step
     with Collectives() as seen:
@@ -60,7 +62,8 @@ def test_replicas_of_padded_sequences_agree_with_one_device(style):
     def step(states, batch, across=AXIS):
         options = {"ignore_index": -100, "across": across}
         stepped = TWO_TABLES.step(states[0], *batch, **options)
-        return stepped, AUDIT.update(states[1], *batch, **options)
+        guarded = FOR_RUN.step(states[2], *batch, **options)
+        return stepped, AUDIT.update(states[1], *batch, **options), guarded
 
-    states = TWO_TABLES.init(), AUDIT.init()
+    states = TWO_TABLES.init(), AUDIT.init(), FOR_RUN.init()
     assert_close(run_sharded(style, step, states, batch), step(states, batch, None), rtol=1e-5)

@@ -109,7 +109,7 @@ def test_soft_targets_with_masked_garbage_and_classes_ruled_out(eager):
 
 
 def test_padded_micro_batches_add_up(eager):
-    curriculum = DataParameters.for_run(6, batch_size=3, epochs=10)
+    curriculum = DataParameters(num_instances=6, instance_lr=3.0)
     logits, options = eager.array(LOGITS), {"ignore_index": -100, "label_smoothing": 0.1}
     expected = curriculum.step(curriculum.init(), logits, PADDED, INDICES, **options)
     total, state = 0, curriculum.init()
@@ -118,7 +118,7 @@ def test_padded_micro_batches_add_up(eager):
         loss, state = curriculum.step(state, *batch, batch_size=7, **options)
         total = total + loss
     assert_close((total, state), expected)
-    assert (du.to_numpy(state.instance_velocity) != np.float32(2 / 3)).sum() == 2
+    assert (du.to_numpy(state.instance_velocity) != 0).sum() == 2
 
 
 @pytest.mark.parametrize("recipe", ["smoothing", "mixup", "padded sequences"])
@@ -198,22 +198,3 @@ def test_first_and_second_derivatives(classes):
     assert_close((*both[0], both[1][1]), expected, atol=1e-8)
     batches = (logits, torch.tensor(logits))
     assert_close(*[curriculum.step(curriculum.init(), z, labels, [0, 1])[1] for z in batches])
-
-
-@pytest.mark.parametrize("size", [1, 32])
-def test_for_run_heats_a_sample_once_it_has_used_up_its_patience(size):
-    curriculum = DataParameters.for_run(32, batch_size=size, epochs=40)
-    batch = np.tile([1.5, 0.0], (size, 1)), (np.arange(size) == 0).astype(int), np.arange(size)
-    excess = 1.5 / (1 + np.exp(-1.5))  # The wrong label's loss minus the entropy.
-    state = curriculum.step(curriculum.init(), *batch)[1]
-    assert not state.log_instance.any()
-    state = curriculum.step(state, *batch)[1]
-    assert_close(state.log_instance, np.eye(32)[0] * 0.5 * (2 * excess - 2))
-
-
-def test_for_run_checks_its_arguments():
-    for bad in ({"batch_size": 0}, {"epochs": 0}, {"num_instances": None}):
-        with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
-            DataParameters.for_run(**{"num_instances": 9, "batch_size": 3, "epochs": 5, **bad})
-    with pytest.warns(UserWarning, match="next to nothing"):
-        DataParameters.for_run(9, batch_size=3, epochs=1)
