@@ -1,11 +1,13 @@
 """For tests and doctests alike: settings that precede the first import of JAX, and `--fast`."""
 
 import os
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
+runpy.run_path(str(Path(__file__).parent / "tests" / "support" / "startup" / "sitecustomize.py"))
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # The suite runs one worker per core, so more threads would only compete.

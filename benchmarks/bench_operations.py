@@ -101,6 +101,16 @@ def rows(_device: str) -> Iterator[Row]:
             f"{name}, with its backward pass", lambda: step().backward(), "by hand", by_hand
         )
 
+        untuned = du.curriculum.DataParameters.for_run(INSTANCES, batch_size=len(labels), epochs=90)
+        guarded = untuned.init(like=logits)
+        yield count(
+            "Curriculum step, for_run",
+            lambda: untuned.step(guarded, learning, labels, indices, donate=True),
+            "plain cross-entropy",
+            plain,
+            limit=44,
+        )
+
         fds = du.imbalance.FDS(range(BINS + 1), du.imbalance.kernel_window())
         state, targets = fds.init(CLASSES, like=logits), labels / 10
         yield count(

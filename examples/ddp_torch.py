@@ -62,7 +62,9 @@ def main() -> None:
     if processes > 1:
         model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    curriculum = du.curriculum.DataParameters(num_instances=TRAIN_SIZE)
+    curriculum = du.curriculum.DataParameters.for_run(
+        TRAIN_SIZE, batch_size=GLOBAL_BATCH, epochs=arguments.epochs
+    )
     criterion = CurriculumLoss(curriculum, across="data").to(device)
     ema = ModelEMA(model, du.ema.PowerEMA())
 

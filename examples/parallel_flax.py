@@ -89,7 +89,9 @@ def main() -> None:
     images = np.float32(pixels / 16)
     apply, params = make_model(arguments.api)
     optimizer = optax.chain(optax.sgd(0.1, 0.9), track_ema(du.ema.PowerEMA()))
-    curriculum = du.curriculum.DataParameters(num_instances=TRAIN_SIZE)
+    curriculum = du.curriculum.DataParameters.for_run(
+        TRAIN_SIZE, batch_size=GLOBAL_BATCH, epochs=arguments.epochs
+    )
     accuracy = du.metrics.TopKAccuracy(k=(1, 3))
     parallel = Parallel(arguments.style)
 

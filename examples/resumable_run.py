@@ -61,7 +61,8 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, du.run.warmup_cosine(1, 8, total_steps)
     )
-    criterion = CurriculumLoss(du.curriculum.DataParameters(num_instances=SAMPLES), across="data")
+    curriculum = du.curriculum.DataParameters.for_run(SAMPLES, batch_size=BATCH, epochs=args.epochs)
+    criterion = CurriculumLoss(curriculum, across="data")
     ema = ModelEMA(model, du.ema.PowerEMA())
 
     # Whatever changes during training belongs here. The step stands for the place in the data.

@@ -9,7 +9,14 @@ from jax import Array, lax
 from dualutils_jax.rows import take_along, take_rows
 from dualutils_jax.versions import varying_like
 
-__all__ = ["cross_entropy", "descend_rows", "label_and_rival", "log_softmax", "max_rows"]
+__all__ = [
+    "cross_entropy",
+    "descend_rows",
+    "host_views",
+    "label_and_rival",
+    "log_softmax",
+    "max_rows",
+]
 
 
 def log_softmax(x: Array) -> Array:
@@ -63,6 +70,10 @@ def label_and_rival(logits: Array, labels: Array) -> tuple[Array, Array]:
     pair = jnp.stack([at_label - best, jnp.zeros_like(best)], -1)
     log_total = jnp.logaddexp(pair[:, 0], jnp.log(jnp.exp(behind).sum(axis=-1)))
     return pair - log_total[:, None], jnp.stack([labels, rivals], -1)
+
+
+def host_views(values: list[Any]) -> None:
+    return None
 
 
 def max_rows(table: Array, ids: Array, rows: Array) -> Array:

@@ -60,11 +60,16 @@ def constant(values: tuple[float, ...], like: Array, copies: dict[Any, Array]) -
 
 def find_bins(edges: Array, x: Array) -> Array:
     edges = varying_like(edges, x)
-    if edges.size * x.size <= _FEW_COMPARISONS:  # One kernel, where a search has one for each step.
+    if edges.size * x.size <= _FEW_COMPARISONS:
         return as_index(jnp.searchsorted(edges, x, side="right", method="compare_all"))
     # Or XLA would run the first step of every label's search at compile time, which takes seconds.
     edges = jax.lax.optimization_barrier(edges)
-    return as_index(jnp.searchsorted(edges, x, side="right", method="scan_unrolled"))
+    # XLA fuses this bisection into one pass. That of searchsorted stores arrays at every step.
+    passed = jnp.zeros_like(x, jnp.uint32)
+    for bit in reversed(range(edges.size.bit_length())):
+        further = jnp.minimum(passed + 2**bit, edges.size)
+        passed = jnp.where(x < take_rows(edges, further - 1), passed, further)
+    return as_index(passed.astype(jnp.int32))
 
 
 def last_positions(ids: Array, size: int) -> Array:

@@ -5,8 +5,16 @@ from typing import Any
 import numpy as np
 
 from dualutils_numpy.arrays import writable
+from dualutils_numpy.rows import combine_rows
 
-__all__ = ["cross_entropy", "descend_rows", "label_and_rival", "log_softmax", "max_rows"]
+__all__ = [
+    "cross_entropy",
+    "descend_rows",
+    "host_views",
+    "label_and_rival",
+    "log_softmax",
+    "max_rows",
+]
 
 
 def log_softmax(x: Any) -> Any:
@@ -32,10 +40,12 @@ def take_label_and_rival(log_p: Any, labels: Any) -> tuple[Any, Any]:
     return np.array([at_label, log_p[rows, rivals]]).T, np.array([labels, rivals]).T
 
 
+def host_views(values: list[Any]) -> None:
+    return None
+
+
 def max_rows(table: Any, ids: Any, rows: Any) -> Any:
-    table = writable(table)
-    np.maximum.at(table, ids, rows)
-    return table
+    return combine_rows(np.maximum, table, ids, rows)
 
 
 def descend_rows(

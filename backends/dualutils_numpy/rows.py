@@ -19,6 +19,8 @@ __all__ = [
     "take_rows",
 ]
 
+_FEW_COLUMNS = 4
+
 
 def take_along(x: Any, ids: Any) -> Any:
     return np.take_along_axis(x, ids, axis=-1)
@@ -35,8 +37,16 @@ def put_rows(table: Any, ids: Any, rows: Any) -> Any:
 
 
 def add_rows(table: Any, ids: Any, rows: Any) -> Any:
+    return combine_rows(np.add, table, ids, rows)
+
+
+def combine_rows(operation: np.ufunc, table: Any, ids: Any, rows: Any) -> Any:
     table = writable(table)
-    np.add.at(table, ids, rows)
+    if table.ndim == 2 and table.shape[1] <= _FEW_COLUMNS:
+        for column in range(table.shape[1]):  # `at` is several times faster on vectors.
+            operation.at(table[:, column], ids, rows[:, column])
+    else:
+        operation.at(table, ids, rows)
     return table
 
 

@@ -15,10 +15,18 @@ from dualutils_numpy import losses as host
 from dualutils_torch.arrays import can_branch_on
 from dualutils_torch.rows import add_rows
 
-__all__ = ["cross_entropy", "descend_rows", "label_and_rival", "log_softmax", "max_rows"]
+__all__ = [
+    "cross_entropy",
+    "descend_rows",
+    "host_views",
+    "label_and_rival",
+    "log_softmax",
+    "max_rows",
+]
 
 # Below this many logits, the second exponential costs less than a Python autograd function.
 _FUSE_FROM = 2**15
+_NUMPY_DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool, torch.float64)
 
 
 def log_softmax(x: Tensor) -> Tensor:
@@ -80,6 +88,13 @@ def label_and_rival(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([at_label, best], -1), torch.cat([labels, rivals], -1)
 
 
+def host_views(values: list[Any]) -> list[Any] | None:
+    for x in values:
+        if isinstance(x, Tensor) and not (can_branch_on(x) and x.dtype in _NUMPY_DTYPES):
+            return None
+    return [x.numpy(force=True) if isinstance(x, Tensor) else x for x in values]
+
+
 def max_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     return table.scatter_reduce_(0, ids.unsqueeze(1).expand_as(rows), rows, "amax")
 
@@ -94,12 +109,6 @@ def descend_rows(
     bounds: tuple[float, float] | None,
 ) -> tuple[Tensor, Tensor]:
     values, velocity = tables
-    if can_branch_on(gradient) and values.dtype == velocity.dtype == torch.float32:
-        views = values.detach().numpy(), velocity.detach().numpy()
-        rows = ids.numpy(), current.numpy(), gradient.numpy()
-        with np.errstate(all="ignore"):
-            host.descend_rows(views, *rows, float(lr), momentum, bounds)
-        return tables
     gradient = gradient.to(velocity.dtype)
     finite = gradient.nan_to_num(0.0, 0.0, 0.0)
     old = velocity.index_select(0, ids)

@@ -132,3 +132,19 @@ def formula(*, per_sample: bool = False) -> Callable[[_Function], _Function]:
         return cast(_Function, run)
 
     return decorate
+
+
+def write_tables(
+    function: Callable[..., Any], backend: Backend, tables: Any, *arrays: Any, **settings: Any
+) -> Any:
+    """`function(backend, tables, *arrays, **settings)`, which gives up and returns `tables`.
+
+    Where NumPy can reach their memory it does the work: on one value for each row of a batch, it
+    costs a fraction of what torch does.
+    """
+    views = backend.host_views([*tables, *arrays])
+    if views is None:
+        return function(backend, tables, *arrays, **settings)
+    with np.errstate(all="ignore"):
+        function(load_backend("numpy"), views[: len(tables)], *views[len(tables) :], **settings)
+    return tables

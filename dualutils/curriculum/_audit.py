@@ -1,6 +1,7 @@
 """Finding wrong labels from the logits that one training run computes anyway."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from dualutils._core import collectives, numerics, states, validation
 from dualutils._core.backends import backend_of
-from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.dispatch import dispatch, formula, write_tables
 from dualutils._core.labels import read_ignore_index
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, Replicas
@@ -178,7 +179,6 @@ def _record(
     donate: bool,
     replicas: Replicas,
 ) -> AuditState:
-    xp = backend.xp
     logits, labels, indices, mask = _batches.flatten(backend, batch, ignore_index)
     (rows, classes), size = logits.shape, state.totals.shape[0]
     if not donate:
@@ -188,23 +188,39 @@ def _record(
     labels, known = _batches.safe_ids(backend, labels, classes)
     indices, in_range = _batches.safe_ids(backend, indices, size)
 
-    log_p, pair = backend.label_and_rival(logits, labels)
+    for flags in (known, _batches.spread(backend, in_range, rows)):
+        mask = numerics.combine_masks(mask, flags)
+    found = *backend.label_and_rival(logits, labels), indices, mask
+    if replicas is None:
+        return AuditState(*write_tables(_add, backend, state, *found, replicas=None))
+    return AuditState(*_add(backend, state, *found, replicas=replicas))
+
+
+def _add(
+    backend: Backend,
+    tables: Sequence[Array],
+    log_p: Array,
+    pair: Array,
+    indices: Array,
+    mask: Array,
+    *,
+    replicas: Replicas,
+) -> tuple[Array, Array]:
+    """Add the rows' `(rows, 2)` log probabilities and classes, of the label and of its rival."""
+    xp = backend.xp
     totals = xp.concat([xp.ones_like(log_p[:, :1]), log_p], axis=1)
     choices = backend.as_index(xp.exp(log_p) * _LEVELS) * _MAX_CLASSES + pair
-
-    counted = log_p.sum(1) > -math.inf
-    for flags in (mask, known, _batches.spread(backend, in_range, rows)):
-        counted = numerics.combine_masks(counted, flags)
+    counted = numerics.combine_masks(log_p.sum(1) > -math.inf, mask)
     if numerics.drop_if_all_true(backend, counted) is not None:
         totals = xp.where(counted[:, None], totals, 0.0)
         choices = xp.where(counted[:, None], choices, _NO_CHOICE)
-    if indices.shape[0] < rows:
+    if indices.shape[0] < log_p.shape[0]:
         totals = _batches.by_index(backend, totals, indices.shape[0]).sum(1)
         choices = xp.max(_batches.by_index(backend, choices, indices.shape[0]), axis=1)
     indices, totals, choices = collectives.join(backend, [indices, totals, choices], replicas)
-    return AuditState(
-        backend.add_rows(state.totals, indices, totals),
-        backend.max_rows(state.choices, indices, xp.astype(choices, xp.int32, copy=False)),
+    return (
+        backend.add_rows(tables[0], indices, totals),
+        backend.max_rows(tables[1], indices, xp.astype(choices, xp.int32, copy=False)),
     )
 
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, TypeVar
 
 from dualutils._core import collectives, numerics
-from dualutils._core.dispatch import formula
+from dualutils._core.dispatch import formula, write_tables
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Replicas
 from dualutils.curriculum import _batches, _guard
@@ -176,25 +176,45 @@ def step(
     tables = list(state)
     limits = None if bounds is None else (math.log(bounds[0]), math.log(bounds[1]))
     for i, pull in pulls.items():
-        kind, pair = kinds[i], (state[i], state[i + 2])
         if pull.shape[0] == 0 or state[i].shape[0] == 0:
             continue
-        lr = rates.lrs[i]
-        if window is None:
-            gradient = pull / -size
-        else:
-            verdict = _guard.judge(tables[4])
-            gradient, lr = -_guard.evidence(backend, pull, verdict), lr * verdict.heats
-            gauge = tables[4] if donate else backend.copy(tables[4])
-            tables[4] = _guard.observe(backend, gauge, pull, window)
-        if rates.decays[i] is not None:
-            gradient = gradient + rates.decays[i] * kind.log
-        if not donate:
-            pair = backend.copy(pair[0]), backend.copy(pair[1])
-        tables[i], tables[i + 2] = backend.descend_rows(
-            pair, kind.ids, kind.log, gradient, lr, momentum, limits
+        fields = [i, i + 2] if window is None else [i, i + 2, 4]
+        own = [tables[n] if donate else backend.copy(tables[n]) for n in fields]
+        numbers = kinds[i].ids, kinds[i].log, pull, size, rates.lrs[i], rates.decays[i]
+        own = write_tables(
+            _descend, backend, own, *numbers, momentum=momentum, limits=limits, window=window
         )
+        for n, table in zip(fields, own, strict=True):
+            tables[n] = table
     return loss if decay is None else loss + decay, type(state)(*tables)
+
+
+def _descend(
+    backend: Backend,
+    tables: list[Array],
+    ids: Array,
+    log: Array,
+    pull: Array,
+    size: Array,
+    lr: Array,
+    decay: Array,
+    *,
+    momentum: float,
+    limits: tuple[float, float] | None,
+    window: int | None,
+) -> list[Array]:
+    """Step one kind's temperatures and velocities, and with a `window` the gauge after them."""
+    gauges = []
+    if window is None:
+        gradient = pull / -size
+    else:
+        verdict = _guard.judge(tables[2])
+        gradient, lr = -_guard.evidence(backend, pull, verdict), lr * verdict.heats
+        gauges.append(_guard.observe(backend, tables[2], pull, window))
+    if decay is not None:
+        gradient = gradient + decay * log
+    pair = tables[0], tables[1]
+    return [*backend.descend_rows(pair, ids, log, gradient, lr, momentum, limits), *gauges]
 
 
 def _clear_masked(backend: Backend, batch: Batch) -> Batch:

@@ -24,13 +24,16 @@ def free_port():
 
 
 def child_environment(**variables):
+    paths = ROOT / "tests", ROOT / "tests" / "support" / "startup", os.getenv("PYTHONPATH")
     return {
         **os.environ,
         # With CUDA, init wants a GPU for each rank, which a machine may not have.
         "CUDA_VISIBLE_DEVICES": "",
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "1",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "tests"), os.getenv("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
+        # Or each of them would compile the library's source anew.
+        "PYTHONDONTWRITEBYTECODE": "",
         **{name: str(value) for name, value in variables.items()},
     }
 

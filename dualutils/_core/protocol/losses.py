@@ -1,6 +1,6 @@
 """Kernels on a batch of logits, and on the per-sample tables that follow a loss."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from dualutils._core.types import Array
 
@@ -24,6 +24,9 @@ class Losses(Protocol):
         Returns their log probabilities, with no gradient, and their ids. Both are `(N, 2)`.
         C is at most 2**24.
         """
+
+    def host_views(self, values: list[Any]) -> list[Any] | None:
+        """`values` with each array as a writable NumPy view, if that is possible and faster."""
 
     def max_rows(self, table: Array, ids: Array, rows: Array) -> Array:
         """`table[ids] = max(table[ids], rows)` with every repeat counted, in place if possible."""
