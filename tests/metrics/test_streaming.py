@@ -80,7 +80,7 @@ def test_a_mean_over_nothing_is_nan():
 @pytest.mark.slow
 def test_half_precision_ones_have_mean_one(run, dtype):
     update, state, one = run.compile(Mean().update), Mean().init(), run.array(1.0, dtype)
-    for _ in range(1000):
+    for _ in range(300):  # A bfloat16 sum would stall at 256.
         state = update(state, one)
     assert Mean().compute(update(state, run.array(np.ones(70_000), dtype))) == 1.0
 

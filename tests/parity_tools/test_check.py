@@ -38,9 +38,9 @@ def check(monkeypatch, capsys):
     return run
 
 
-def run_without(frameworks, tmp_path, only=""):
+def run_without(frameworks, tmp_path, only="", **variables):
     script = f"""
-import socket, sys
+import socket, sys, warnings
 sys.modules.update(dict.fromkeys({frameworks!r}))
 def refuse(*arguments, **options):
     raise SystemExit("check must not use the network")
@@ -48,16 +48,17 @@ socket.socket.connect = socket.getaddrinfo = refuse
 from dualutils._cli.check import command
 cases = [case for case in command.all_cases() if case.utility.startswith({only!r})]
 command.all_cases = lambda: cases
+warnings.filterwarnings("error", category=UserWarning)
 sys.exit(command.main())
 """
-    output = run_python("-c", script, cwd=tmp_path, DUALUTILS_CACHE=tmp_path / "cache")
+    output = run_python("-c", script, cwd=tmp_path, DUALUTILS_CACHE=tmp_path / "cache", **variables)
     assert list(tmp_path.iterdir()) == []
     return output
 
 
 @pytest.mark.slow
 def test_everything_passes_here(tmp_path):
-    output = run_without([], tmp_path)
+    output = run_without([], tmp_path, XLA_FLAGS="")  # With the code that users get.
     table, utilities = read_table(output), {case.utility for case in catalogue.all_cases()}
     everything = {(name, backend) for name in utilities for backend in ("numpy", "torch", "jax")}
     assert everything - table.keys() == {("generative.Inception", "numpy")}

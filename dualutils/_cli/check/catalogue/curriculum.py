@@ -25,7 +25,7 @@ def cases(data: Inputs) -> Iterator[Case]:
         _, state = step(logits, labels, indices, mask)
         loss, state = step(logits, labels, indices, mask, state)
         temperature = curriculum.temperature(state, labels, indices)
-        return loss, state, temperature, curriculum.hardest(state, 3)
+        return loss, state, temperature, curriculum.hardest(state, 2)
 
     batch = data.normal(12, 5), data.below(5, 12), data.below(8, 12), data.mask(12)
     yield Case("curriculum.DataParameters", train, batch)
