@@ -111,7 +111,9 @@ def newest(options):
     """The newest release of each requirement, on Python 3.12, which the newest jax needs."""
     environment = Environment(ROOT / ".venv-newest", os.environ.get("PYTHON312", "python3.12"))
     if options.install:
-        environment.install("--upgrade", *bounds(), "--editable", f"{ROOT}[dev]")
+        # Flax 0.12.12 cannot import NNX on jax 0.12.2.
+        wanted = [*bounds(), "jax!=0.12.2", "jaxlib!=0.12.2"]
+        environment.install("--upgrade", *wanted, "--editable", f"{ROOT}[dev]")
     environment.test(options)
 
 
