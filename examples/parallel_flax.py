@@ -58,7 +58,8 @@ class Parallel:
         def run(shared: Any, batch: Any) -> Any:
             if self.style == "pmap":
                 return compiled(shared, jax.tree.map(self._split, batch))
-            batch = jax.make_array_from_process_local_data(NamedSharding(self.mesh, P(AXIS)), batch)
+            sharding = NamedSharding(self.mesh, P(AXIS))
+            batch = tuple(jax.make_array_from_process_local_data(sharding, x) for x in batch)
             return compiled(shared, batch)
 
         return run

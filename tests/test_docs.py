@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.runner import assert_identical
+from support.versions import at_least
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,6 +24,8 @@ def _ids(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=_ids)
 @pytest.mark.slow
 def test_code_runs(page, tmp_path, monkeypatch):
+    if page.name in ("flax.md", "run.md", "tour.md") and not at_least("flax", "0.11"):
+        pytest.skip("the page uses newer spellings of JAX, Flax and optax")
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):

@@ -14,6 +14,7 @@ from torch.nn import functional
 from dualutils_numpy import losses as host
 from dualutils_torch.arrays import can_branch_on
 from dualutils_torch.rows import add_rows
+from dualutils_torch.versions import write_back
 
 __all__ = [
     "cross_entropy",
@@ -121,7 +122,7 @@ def descend_rows(
     else:
         velocity.scatter_reduce_(0, ids, gradient.eq_(finite), "amax", include_self=False)
     moves = velocity.index_select(0, ids)
-    velocity.index_put_((ids,), torch.addcmul(old, old, moves, value=momentum - 1))
+    write_back(velocity, ids, torch.addcmul(old, old, moves, value=momentum - 1))
     step = add_rows(velocity, ids, finite).index_select(0, ids)
     if isinstance(lr, Tensor) or torch.compiler.is_compiling():
         new = current - lr * step  # As `alpha`, each new rate would be compiled anew.
@@ -129,4 +130,4 @@ def descend_rows(
         new = torch.sub(current, step, alpha=lr)
     new = new if bounds is None else new.clamp(*bounds)
     new = current.lerp(new, moves.to(current.dtype))
-    return values.index_put_((ids,), new.to(values.dtype)), velocity
+    return write_back(values, ids, new.to(values.dtype)), velocity

@@ -14,6 +14,7 @@ _backends: Any = torch.backends
 # From 2.9. The older switches raise once a program has used these.
 _HAS_FP32_PRECISION = hasattr(_backends, "fp32_precision")
 _HAS_ALL_GATHER_SINGLE = hasattr(dist, "all_gather_single")
+_MAY_FUSE_READS_WITH_WRITES = torch.__version__ < "2.13"
 _VMAPS_DTYPE_VIEWS = torch.__version__ >= "2.13"
 
 
@@ -71,3 +72,15 @@ def ieee_float32(device_type: str) -> Iterator[None]:
             torch.set_float32_matmul_precision("highest")
             _backends.cudnn.allow_tf32 = False
         yield
+
+
+def write_back(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    """`table[ids] = rows` for a vector, where `rows` were computed from `table[ids]`.
+
+    Inductor in torch 2.7 fuses the read with the write, so a repeated id reads its own new value.
+    `as_strided` makes it store the rows, and a sum over them makes it finish them first.
+    """
+    if _MAY_FUSE_READS_WITH_WRITES and torch.compiler.is_compiling():
+        rows = rows.as_strided(rows.shape, (1,))
+        ids = torch.where(rows.isnan().sum() > rows.numel(), 0, ids)
+    return table.index_put_((ids,), rows)

@@ -58,7 +58,7 @@ class Run:
         self.state = start(seed)
 
     def step(self, *batch):
-        batch = jax.make_array_from_process_local_data(_sharding("data"), batch)
+        batch = tuple(jax.make_array_from_process_local_data(_sharding("data"), x) for x in batch)
         self.state = self._step(self.state, *batch)
 
     def tree(self):

@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 import dualutils as du
 from support.meshes import AXIS, make_mesh
 from support.runner import assert_identical
+from support.versions import needs
 
 EMA = du.ema.EMA(0.5, warmup=True)
 CURRICULUM = du.curriculum.DataParameters(num_instances=8)
@@ -49,9 +50,10 @@ def test_torch_distributed_checkpoint(tmp_path):
 
 
 @pytest.mark.slow
+@needs("jax", "0.7.1", "the set_mesh that Orbax uses")
 def test_orbax_from_four_devices_to_two(tmp_path):
     four = jax.device_put(VALUES, NamedSharding(make_mesh(AxisType.Auto), P(AXIS)))
-    mesh = jax.make_mesh((2,), (AXIS,), (AxisType.Auto,))
+    mesh = jax.make_mesh((2,), (AXIS,), axis_types=(AxisType.Auto,))
     two = jax.device_put(VALUES, NamedSharding(mesh, P(AXIS)))
     states = advance(fresh(four), four)
     with ocp.StandardCheckpointer() as checkpointer:

@@ -4,12 +4,20 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from support.versions import needs
+
 pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "imbalanced_regression.py"
 
 
-@pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "torch",
+        pytest.param("jax", marks=needs("flax", "0.11", "Optimizer.update(model, gradients)")),
+    ],
+)
 def test_the_example_trains_reports_and_plots(backend, tmp_path, capsys):
     main = runpy.run_path(str(EXAMPLE))["main"]
     main(["--backend", backend, "--epochs", "3", "--seeds", "1", "--output", str(tmp_path)])

@@ -23,6 +23,7 @@ from dualutils.metrics import (
 from metrics.cases import CLASSES, assert_scores, evaluate, make_case, score
 from support.gpu import costs
 from support.runner import assert_identical, snapshot
+from support.versions import at_least
 
 MEMBERS = {
     "top": TopKAccuracy((1, 3)),
@@ -167,7 +168,9 @@ def test_the_labels_in_saved_states_do_not_change():
 def test_another_metric_s_state_is_refused(run):
     # These two have states of the same shapes.
     first, second = Collection(top=TopKAccuracy((1, 5))), Collection(top=TopKAccuracy((2, 5)))
-    with pytest.raises(Exception, match="does not belong to"):
+    # Older versions of torch.compile refuse too, but leave the message out.
+    shown = run.compiler != "aot_eager" or at_least("torch", "2.13")
+    with pytest.raises(Exception, match="does not belong to" if shown else "Observed exception"):
         run(second.update, first.init(), run.array(np.eye(6)), run.array(range(6)))
 
 

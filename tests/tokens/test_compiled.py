@@ -43,7 +43,7 @@ def test_every_sharding_style(style):
 def test_take_on_a_sharded_batch_does_not_communicate():
     import jax
 
-    sharding = jax.NamedSharding(make_mesh(), jax.P("data"))
+    sharding = jax.NamedSharding(make_mesh(), jax.sharding.PartitionSpec("data"))
     batch = jax.device_put((make_batch()[1], np.zeros((8, 5), np.int32)), sharding)
     program = jax.jit(tokens.take).lower(*batch).compile().as_text()
     assert "gather(" in program
