@@ -1,0 +1,149 @@
+"""What each release stored still loads, gives that release's results, and goes on as it did."""
+
+import functools
+import importlib
+import io
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dualutils as du
+from stored import trainers
+from stored.samples import HOT, SAMPLES, STATES, flat
+from support.versions import needs
+
+DATA = Path(__file__).parents[1] / "data"
+RELEASES = sorted(folder.name.removeprefix("stored-") for folder in DATA.glob("stored-*"))
+NEEDS_NEW_FLAX = needs("flax", "0.12", "the classes that these pickles name")
+
+
+@functools.cache
+def files_of(release):
+    with zipfile.ZipFile(DATA / f"stored-{release}" / "samples.zip") as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+@functools.cache
+def results_of(release):
+    return json.loads(files_of(release)["results.json"])
+
+
+def each(form, names):
+    """One case for each of these samples that a release has stored in this form."""
+
+    def marks(name):
+        is_flax = name.startswith("flax")
+        slow = [pytest.mark.slow] if is_flax else []
+        return [*slow, NEEDS_NEW_FLAX] if is_flax and form == "pickle" else slow
+
+    cases = [
+        pytest.param(release, name, marks=marks(name))
+        for release in RELEASES
+        for name in names
+        if f"{name}/{form}" in files_of(release)
+    ]
+    assert cases
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+def extracted(release, name, file, folder):
+    path = folder / file
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(files_of(release)[f"{name}/{file}"])
+    return path
+
+
+def unpickled(release, name, form):
+    data = io.BytesIO(files_of(release)[f"{name}/{form}"])
+    return torch.load(data, weights_only=form == "state_dict")
+
+
+def assert_as_released(actual, release, name, prefix=""):
+    """Every result that the release gave is given again. A later one may give more."""
+    expected = {k: x for k, x in results_of(release)[name].items() if k.startswith(prefix)}
+    assert expected
+    for key, value in expected.items():
+        if key.startswith("loaded/exact/") or np.asarray(value).dtype.kind in "biu":
+            np.testing.assert_array_equal(actual[key], value, err_msg=key)
+        else:
+            np.testing.assert_allclose(actual[key], value, rtol=2e-5, atol=2e-6, err_msg=key)
+        assert np.shape(actual[key]) == np.shape(value), key
+    if "for_run" in name and not prefix:
+        before, after = (np.array(actual[f"{when}/temperature"]) for when in ("loaded", "next"))
+        assert np.flatnonzero(before != 1).tolist() == HOT
+        assert after[HOT].tolist() == before[HOT].tolist()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_no_stored_sample_has_left_the_table(release):
+    assert results_of(release).keys() <= {*SAMPLES, *trainers.TRAINERS}
+
+
+@each("checkpoint", SAMPLES)
+def test_a_checkpoint_goes_on(release, name, tmp_path):
+    sample, path = SAMPLES[name], extracted(release, name, "checkpoint", tmp_path)
+    new = sample.new()
+    subject = sample.restore(new, du.checkpoint.load(path, like=sample.save(new)))
+    assert_as_released(sample.go_on(subject), release, name)
+
+
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("jax", marks=pytest.mark.slow)])
+@each("checkpoint", [f"{name}_on_torch" for name in STATES])
+def test_a_state_alone_loads_under_new_settings_on_another_backend(
+    release, name, backend, tmp_path
+):
+    sample = STATES[name.removesuffix("_on_torch")](backend)
+    settings, like = sample.new()
+    path = extracted(release, name, "checkpoint", tmp_path)
+    subject = settings, du.checkpoint.load(path, like={"state": like}, only=["state"])["state"]
+    if backend == "jax":  # Each step would be compiled. The Flax adapters' samples take some.
+        assert_as_released(flat(sample.read(subject), "loaded"), release, name, "loaded")
+    else:
+        assert_as_released(sample.go_on(subject), release, name)
+
+
+@each("state_dict", SAMPLES)
+def test_a_state_dict_goes_on(release, name):
+    sample = SAMPLES[name]
+    subject = sample.restore(sample.new(), unpickled(release, name, "state_dict"))
+    assert_as_released(sample.go_on(subject), release, name)
+
+
+@each("pickle", SAMPLES)
+def test_a_pickle_goes_on(release, name):
+    assert_as_released(SAMPLES[name].go_on(unpickled(release, name, "pickle")), release, name)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", trainers.TRAINERS)
+def test_a_trainer_resumes_its_callback(release, name, tmp_path):
+    pytest.importorskip({"lightning": "lightning.pytorch", "transformers": "accelerate"}[name])
+    for file in trainers.FILES[name]:
+        extracted(release, name, file, tmp_path)
+    assert_as_released(trainers.go_on(trainers.TRAINERS[name], tmp_path), release, name)
+
+
+def pickled_modules():
+    for release in RELEASES:
+        for file in files_of(release):
+            if file.startswith("names/"):
+                module = file.removeprefix("names/")
+                is_slow = module.removeprefix("dualutils.") in trainers.TRAINERS
+                yield pytest.param(release, module, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize(("release", "module"), list(pickled_modules()))
+def test_every_function_and_class_is_found(release, module):
+    if (name := module.removeprefix("dualutils.")) in trainers.TRAINERS:
+        pytest.importorskip(name)
+    values = pickle.loads(files_of(release)[f"names/{module}"])
+    assert values
+    for name, value in values.items():
+        assert value is getattr(importlib.import_module(module), name), name
