@@ -57,8 +57,8 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/demo.stamp
 
-# Only two of timm's files are used, so its torchvision is not needed.
+# Only two of timm's files are used, so its torchvision is not needed. Liger-Kernel runs on a GPU.
 .venv/bench.stamp: .venv/dev.stamp
-	$(INSTALL) --no-deps timm
+	$(INSTALL) --no-deps timm liger-kernel
 	$(INSTALL) cleanlab
 	touch $@

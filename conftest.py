@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +14,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # The suite runs one worker per core, so more threads would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("DUALUTILS_BACKEND", None)
+os.environ.pop("DUALUTILS_TRITON", None)
+if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is imported.
 # No test may download the Inception weights. Those that test downloading serve their own.
 os.environ["DUALUTILS_INCEPTION_WEIGHTS"] = str(Path(__file__).parent / "tests" / "absent.pth")
 

@@ -57,6 +57,7 @@ nav:
       - backends.md
       - port.md
       - ema.md
+      - logits.md
       - metrics.md
       - plot.md
       - curriculum.md

@@ -1,11 +1,13 @@
 """How many operations a call launches on an accelerator, where each small one costs its launch.
 
-They are counted on the tests' pretend GPU, so the counts need no device and do not vary.
+They are counted on the tests' pretend GPU, so the counts need no device and do not vary. Triton's
+interpreter runs the kernels, each as one launch.
 """
 
 import functools
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -13,6 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import dualutils as du
+import dualutils.torch
+from bench_logits import Readers
 from harness import Call, Row
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -72,13 +76,45 @@ def region_by_hand(attention: Tensor) -> Call:
     return select
 
 
+def on_a_summary(logits: Tensor, labels: Tensor, indices: Tensor) -> Iterator[Row]:
+    readers, learning = Readers(*logits.shape), logits.clone().requires_grad_()
+    states, summary = readers.init(logits), du.logits.summarize(logits, labels)
+
+    def backward(loss_of: Callable[[], Tensor]) -> Call:
+        return lambda: torch.autograd.grad(loss_of(), learning)
+
+    plain = "plain cross-entropy", backward(lambda: functional.cross_entropy(learning, labels))
+    everything = backward(lambda: readers.step(learning, states, labels, indices)[0])
+    yield count("Curriculum, gradient, audit, four metrics", everything, *plain, limit=60)
+    loss = backward(lambda: du.logits.cross_entropy(learning, labels)[0])
+    yield count("cross_entropy, gradient, summary", loss, *plain)
+    audit = functools.partial(
+        readers.audit.update, states[1], summary, labels, indices, donate=True
+    )
+    yield count("LabelAudit.update of a summary", audit, *plain)
+    yield count(
+        "Four metrics of a summary",
+        lambda: readers.metrics.update(states[2], summary, labels),
+        *plain,
+    )
+
+
+def ema_step(like: Tensor, dtype: torch.dtype) -> Call:
+    model = torch.nn.ParameterList([like.new_zeros(64, dtype=dtype) for _ in range(200)])
+    return functools.partial(dualutils.torch.ModelEMA(model).update, model)
+
+
 def rows(_device: str) -> Iterator[Row]:
+    os.environ.update(TRITON_INTERPRET="1", DUALUTILS_TRITON="1")
     with gpu.pretend_gpu() as device:
         logits = torch.randn(BATCH, CLASSES).to(device)
         labels, indices = (
             torch.randint(CLASSES, (BATCH,)).to(device),
             torch.arange(BATCH).to(device),
         )
+        yield from on_a_summary(logits, labels, indices)
+        half, single = (ema_step(logits, dtype) for dtype in (torch.bfloat16, torch.float32))
+        yield count("ModelEMA.update, 200 bfloat16 tensors", half, "in float32", single, limit=10)
         yield count(
             "topk_accuracy, k=(1, 5)",
             lambda: du.metrics.topk_accuracy(logits, labels, (1, 5)),

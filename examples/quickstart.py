@@ -2,11 +2,12 @@
 
 Both start from the same weights, see the same batches and make the same dualutils calls. The
 curriculum learns which labels not to trust, and the audit says which they are.
-Run it with `make demo`.
+Each uses a GPU if its framework sees one. Run it with `make demo`.
 """
 
 import argparse
 import itertools
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,10 +33,16 @@ Batches = Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 
 class Run(NamedTuple):
+    path: str
     losses: list[Any]
     verdict: dict[str, np.ndarray]
     test_logits: Any
     ema_test_logits: Any
+
+
+def path_of(logits: Any) -> str:
+    path = "the Triton kernels" if du.logits.uses_kernel(logits) else "the reference"
+    return f"{path}, on {logits.device}"
 
 
 def train_torch(
@@ -45,15 +52,16 @@ def train_torch(
     for layer, (kernel, bias) in zip(layers, weights, strict=True):
         layer.load_state_dict(du.convert({"weight": kernel.T, "bias": bias}, "torch"))
     model = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1], torch.nn.ReLU(), layers[2])
-    params = dict(model.named_parameters())
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    params = dict(model.to(device).named_parameters())
     optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, du.run.step_schedule(1, MILESTONES))
     tables, audit, ema, losses = curriculum.init(), AUDIT.init(), EMA.init(params), []
 
     for images, labels, indices in batches:
-        logits = model(torch.from_numpy(images))
-        loss, tables = curriculum.step(tables, logits, labels, indices, donate=True)
-        audit = AUDIT.update(audit, logits, labels, indices, donate=True)
+        summary = du.logits.summarize(model(torch.from_numpy(images).to(device)), labels)
+        loss, tables = curriculum.step(tables, summary, labels, indices, donate=True)
+        audit = AUDIT.update(audit, summary, labels, indices, donate=True)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -61,9 +69,9 @@ def train_torch(
         ema = EMA.update(ema, params, donate=True)
         losses.append(loss.detach())
 
-    images = torch.from_numpy(test)
+    images = torch.from_numpy(test).to(device)
     averaged = torch.func.functional_call(model, ema.average, images)
-    return Run(losses, AUDIT.compute(audit), model(images), averaged)
+    return Run(path_of(averaged), losses, AUDIT.compute(audit), model(images), averaged)
 
 
 def train_flax(
@@ -81,9 +89,9 @@ def train_flax(
         params, opt_state, tables, audit, ema = state
 
         def loss_of(params: Any) -> Any:
-            logits = model.apply(params, images)
-            loss, new_tables = curriculum.step(tables, logits, labels, indices)
-            return loss, (new_tables, AUDIT.update(audit, logits, labels, indices))
+            summary = du.logits.summarize(model.apply(params, images), labels)
+            loss, new_tables = curriculum.step(tables, summary, labels, indices)
+            return loss, (new_tables, AUDIT.update(audit, summary, labels, indices))
 
         (loss, states), gradients = jax.value_and_grad(loss_of, has_aux=True)(params)
         updates, opt_state = optimizer.update(gradients, opt_state)
@@ -97,7 +105,7 @@ def train_flax(
 
     params, _, _, audit, ema = state
     averaged = model.apply(ema.average, test)
-    return Run(losses, AUDIT.compute(audit), model.apply(params, test), averaged)
+    return Run(path_of(averaged), losses, AUDIT.compute(audit), model.apply(params, test), averaged)
 
 
 class Digits:
@@ -136,6 +144,8 @@ def score(run: Run, digits: Digits) -> dict[str, float]:
 
 
 def print_report(runs: dict[tuple[str, str], Run], digits: Digits) -> None:
+    for backend in ("torch", "jax"):
+        print(f"{backend} read the logits with {runs['curriculum', backend].path}.")
     print(f"\n{'':36}{'torch':>8}{'jax':>8}")
     for method in ("plain", "curriculum"):
         pair = runs[method, "torch"], runs[method, "jax"]
@@ -164,16 +174,19 @@ def show_suspects(verdict: dict[str, np.ndarray], digits: Digits, path: Path) ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, help="stop after this many")
     parser.add_argument("--picture", type=Path, default=Path("outputs/mislabelled.png"))
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)  # More only get in the way of a network this small.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The two may share a GPU.
+    jax.config.update("jax_default_matmul_precision", "highest")  # No TF32, as in torch.
     rng = np.random.default_rng(arguments.seed)
     digits, weights = Digits(rng), initial_weights(rng)
     epochs = [rng.permutation(TRAIN_SIZE) for _ in range(EPOCHS)]
     batches = [
         (digits.images[i], digits.labels[i], i) for i in np.reshape(epochs, (-1, BATCH_SIZE))
-    ]
+    ][: arguments.steps]
     methods = {
         "plain": du.curriculum.DataParameters(),
         "curriculum": du.curriculum.DataParameters.for_run(

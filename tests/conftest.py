@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -66,6 +67,23 @@ def gpu():
     """The pretend GPU, as a device to move tensors to; see `support.gpu`."""
     with Runner("torch", None, "gpu") as runner:
         yield runner.device
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    """Forces the Triton kernels. It is their device: a GPU if there is one, or else the CPU."""
+    if sys.platform != "linux":
+        pytest.skip("Triton runs on Linux only")
+    monkeypatch.setenv("DUALUTILS_TRITON", "1")
+    return "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+
+
+@pytest.fixture
+def gpu_with_kernel(kernel, request):
+    """The pretend GPU, on which each kernel is one launch."""
+    if kernel != "cpu":
+        pytest.skip("the pretend GPU needs TRITON_INTERPRET=1")
+    return request.getfixturevalue("gpu")
 
 
 @pytest.fixture(params=["float32", "bfloat16", "float16"])

@@ -27,3 +27,12 @@ def test_curriculum_beats_wrong_labels_on_both_backends(tmp_path):
     for method in ("plain", "curriculum"):
         assert figures(method, "loss gap, first 20 steps")[0] <= 1e-4
     assert Image.open(tmp_path / "outputs" / "mislabelled.png").convert("L").entropy() > 1
+
+
+def test_a_short_run_through_the_kernels_follows_jax(kernel, tmp_path):
+    output = run_python(ROOT / "examples" / "quickstart.py", "--steps", "20", cwd=tmp_path)
+    assert f"torch read the logits with the Triton kernels, on {kernel}" in output
+    assert "jax read the logits with the reference, on cpu" in output
+    gaps = [float(x.split()[-1]) for x in output.splitlines() if "loss gap" in x]
+    assert len(gaps) == 2
+    assert max(gaps) <= 1e-5

@@ -24,9 +24,10 @@ from dualutils_jax.arrays import (
 )
 from dualutils_jax.averaging import *
 from dualutils_jax.collectives import all_stack, all_sum, count_replicas, find_replicas
-from dualutils_jax.losses import *
+from dualutils_jax.logits import *
 from dualutils_jax.ranking import *
 from dualutils_jax.rows import *
+from dualutils_jax.tables import *
 from dualutils_jax.transforms import compile, scale_gradient, stop_gradient
 
 name: Literal["jax"] = "jax"

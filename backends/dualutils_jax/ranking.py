@@ -6,7 +6,7 @@ from jax import Array, lax
 from dualutils_jax.arrays import as_index, kind, widen
 from dualutils_jax.transforms import stop_gradient
 
-__all__ = ["count_ahead", "top_indices"]
+__all__ = ["top_indices"]
 
 
 def top_indices(x: Array, k: int) -> Array:
@@ -19,8 +19,3 @@ def top_indices(x: Array, k: int) -> Array:
         x = as_index(x)
     # Without the barrier XLA may fuse a later slice in, and fall back to a full sort.
     return as_index(lax.optimization_barrier(lax.top_k(x, k)[1]))
-
-
-def count_ahead(x: Array, index: Array, value: Array) -> Array:
-    earlier = lax.broadcasted_iota(index.dtype, x.shape, x.ndim - 1) < index
-    return jnp.sum(jnp.where(earlier, x >= value, x > value), axis=-1)

@@ -15,7 +15,6 @@ __all__ = [
     "constant",
     "find_bins",
     "last_positions",
-    "put_rows",
     "sum_rows",
     "take_along",
     "take_per_sample",
@@ -31,10 +30,6 @@ def take_along(x: Array, ids: Array) -> Array:
 
 def take_rows(table: Array, ids: Array) -> Array:
     return table.at[ids].get(mode="promise_in_bounds")
-
-
-def put_rows(table: Array, ids: Array, rows: Array) -> Array:
-    return table.at[ids].set(rows.astype(table.dtype), mode="promise_in_bounds")
 
 
 def add_rows(table: Array, ids: Array, rows: Array) -> Array:

@@ -61,6 +61,10 @@ def over_processes(function: Callable[..., Any], axis: str, shared: Any, batch: 
     return jax.tree.map(lambda x: x.addressable_data(0), results)
 
 
+def paths(like: jax.Array) -> dict[str, Any]:
+    return {}
+
+
 def can_capture(like: jax.Array) -> bool:
     return False
 

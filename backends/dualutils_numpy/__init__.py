@@ -24,9 +24,10 @@ from dualutils_numpy.arrays import (
 )
 from dualutils_numpy.averaging import *
 from dualutils_numpy.collectives import all_stack, all_sum, count_replicas, find_replicas
-from dualutils_numpy.losses import *
+from dualutils_numpy.logits import *
 from dualutils_numpy.ranking import *
 from dualutils_numpy.rows import *
+from dualutils_numpy.tables import *
 from dualutils_numpy.transforms import compile, scale_gradient, stop_gradient
 
 name: Literal["numpy"] = "numpy"

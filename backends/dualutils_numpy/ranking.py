@@ -7,7 +7,7 @@ import numpy as np
 from dualutils_numpy.arrays import kind, widen
 from dualutils_numpy.rows import take_along
 
-__all__ = ["count_ahead", "top_indices"]
+__all__ = ["top_indices"]
 
 
 def top_indices(x: Any, k: int) -> Any:
@@ -25,10 +25,3 @@ def top_indices(x: Any, k: int) -> Any:
     unsettled = ~(values[..., :-1] < values[..., 1:]).all(axis=-1)
     leaders[unsettled] = np.argsort(reversed_order[unsettled], axis=-1, kind="stable")[..., : k + 1]
     return leaders[..., :k]
-
-
-def count_ahead(x: Any, index: Any, value: Any) -> Any:
-    ahead, equal = x > value, x == value
-    if np.count_nonzero(equal) > np.count_nonzero(value == value):  # Some row has a tie.
-        ahead |= equal & (np.arange(x.shape[-1]) < index)
-    return ahead.sum(axis=-1)

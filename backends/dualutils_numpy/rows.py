@@ -12,7 +12,6 @@ __all__ = [
     "constant",
     "find_bins",
     "last_positions",
-    "put_rows",
     "sum_rows",
     "take_along",
     "take_per_sample",
@@ -28,12 +27,6 @@ def take_along(x: Any, ids: Any) -> Any:
 
 def take_rows(table: Any, ids: Any) -> Any:
     return np.take(table, ids, axis=0)
-
-
-def put_rows(table: Any, ids: Any, rows: Any) -> Any:
-    table = writable(table)
-    table[ids] = rows
-    return table
 
 
 def add_rows(table: Any, ids: Any, rows: Any) -> Any:

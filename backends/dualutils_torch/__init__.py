@@ -24,9 +24,10 @@ from dualutils_torch.arrays import (
 )
 from dualutils_torch.averaging import *
 from dualutils_torch.collectives import all_stack, all_sum, count_replicas, find_replicas
-from dualutils_torch.losses import *
+from dualutils_torch.logits import *
 from dualutils_torch.ranking import *
 from dualutils_torch.rows import *
+from dualutils_torch.tables import *
 from dualutils_torch.transforms import compile, scale_gradient, stop_gradient
 
 name: Literal["torch"] = "torch"

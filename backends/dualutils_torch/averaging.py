@@ -1,6 +1,6 @@
 """Moving a whole model's averages at once; `dualutils._core.protocol.averaging` has the hooks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from dualutils_torch.arrays import adopt
 
 __all__ = ["blend", "counter", "read_counter"]
+
+_WIDENED_AT_ONCE = 2**26  # 256 MB, which takes far longer to move than to launch.
 
 
 def counter(value: Any) -> Tensor:
@@ -89,7 +91,32 @@ def blend_group(averages: list[Tensor], targets: list[Tensor], weight: float) ->
         torch._foreach_copy_(averages, targets)
     elif (first.dtype, first.device) == (targets[0].dtype, targets[0].device):
         torch._foreach_lerp_(averages, targets, weight)
+    elif first.device == targets[0].device and not first.is_cpu:
+        # A multi-tensor kernel takes one dtype. Only the copy converts, so it goes first.
+        for ours, theirs in _stretches(averages, targets):
+            widened = [torch.empty_like(average) for average in ours]
+            torch._foreach_copy_(widened, theirs)
+            torch._foreach_lerp_(ours, widened, weight)
+            del widened
     else:
         # One at a time, so that there is never a second, converted copy of the model.
         for average, target in zip(averages, targets, strict=True):
             average.lerp_(target.to(first.device, first.dtype), weight)
+
+
+def _stretches(
+    averages: list[Tensor], targets: list[Tensor]
+) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+    """This process's shards, in lists of at most `_WIDENED_AT_ONCE` numbers or of one tensor."""
+    ours: list[Tensor] = []
+    theirs: list[Tensor] = []
+    size = 0
+    for pair in zip(averages, targets, strict=True):
+        average, target = [x.to_local() if hasattr(x, "to_local") else x for x in pair]
+        if ours and size + average.numel() > _WIDENED_AT_ONCE:
+            yield ours, theirs
+            ours, theirs, size = [], [], 0
+        ours.append(average)
+        theirs.append(target)
+        size += average.numel()
+    yield ours, theirs

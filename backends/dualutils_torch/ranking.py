@@ -8,10 +8,7 @@ from torch import Tensor
 from dualutils_torch.arrays import can_branch_on
 from dualutils_torch.versions import can_view_bits
 
-__all__ = ["count_ahead", "top_indices"]
-
-
-_EXACT_IN_FLOAT32 = 2**24
+__all__ = ["top_indices"]
 
 
 def top_indices(x: Tensor, k: int) -> Tensor:
@@ -77,23 +74,3 @@ def _top_of_small_keys(keys: Tensor, k: int) -> Tensor:
     size = keys.shape[-1]
     falling = torch.arange(0, -size, -1, device=keys.device)
     return torch.add(falling, keys, alpha=size).topk(k).indices
-
-
-def count_ahead(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
-    if not (can_branch_on(x) and x.is_floating_point() and x.shape[-1] < _EXACT_IN_FLOAT32):
-        return _count_with_ties(x, index, value)
-    # On the CPU, comparing into floats and summing those is several times faster than booleans.
-    if x.itemsize < 4:
-        x, value = x.float(), value.float()
-    flags = torch.empty_like(x)
-    ahead = torch.gt(x, value, out=flags).sum(-1).long()
-    equal = torch.eq(x, value, out=flags).sum(-1)
-    if equal.numel() > 0 and equal.max().item() > 1:
-        tied = equal > 1
-        ahead[tied] = _count_with_ties(x[tied], index[tied], value[tied])
-    return ahead
-
-
-def _count_with_ties(x: Tensor, index: Tensor, value: Tensor) -> Tensor:
-    earlier = torch.arange(x.shape[-1], device=x.device) < index
-    return torch.where(earlier, x >= value, x > value).sum(-1)

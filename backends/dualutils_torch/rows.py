@@ -11,7 +11,6 @@ __all__ = [
     "constant",
     "find_bins",
     "last_positions",
-    "put_rows",
     "sum_rows",
     "take_along",
     "take_per_sample",
@@ -27,13 +26,9 @@ def take_rows(table: Tensor, ids: Tensor) -> Tensor:
     return table.index_select(0, ids)
 
 
-def put_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    return table.index_copy_(0, ids, rows.to(table.dtype))
-
-
 def add_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     # Each is the one that adds repeats in a fixed order on its device, so replicas stay equal.
-    if table.is_cuda:
+    if table.is_cuda and table.is_floating_point():
         return table.index_put_((ids,), rows.to(table.dtype), accumulate=True)
     return table.index_add_(0, ids, rows.to(table.dtype))
 

@@ -1,14 +1,17 @@
 """Hooks for `dualutils check`; `dualutils._core.probes.SelfCheck` documents them."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dualutils_torch import probes
+from dualutils_torch.logits import SWITCH
 
 ADAPTERS = "torch"
 
@@ -42,6 +45,25 @@ def move_module(module: nn.Module, like: Tensor) -> nn.Module:
 
 def over_processes(function: Callable[..., Any], axis: str, shared: Any, batch: Any) -> Any:
     return function(shared, batch)
+
+
+def paths(like: Tensor) -> dict[str, Any]:
+    if not like.is_cuda and "TRITON_INTERPRET" not in os.environ:
+        return {}
+    from dualutils_torch import kernels
+
+    if kernels.find_obstacle(like.device.type, like.device.index):
+        return {}
+    return {"Triton": partial(_switched, "1"), "torch, no Triton": partial(_switched, "0")}
+
+
+@contextlib.contextmanager
+def _switched(value: str) -> Iterator[None]:
+    previous, os.environ[SWITCH] = os.environ.get(SWITCH, ""), value
+    try:
+        yield
+    finally:
+        os.environ[SWITCH] = previous
 
 
 def can_capture(like: Tensor) -> bool:

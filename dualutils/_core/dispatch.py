@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from dualutils._core.backends import framework_of, get_backend, load_backend
+from dualutils._core.logits.summary import Summary
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
 
@@ -101,6 +102,11 @@ def _bring(backend: Backend, name: str, value: Any, natives: list[tuple[str, Arr
     if framework_of(value) is not None:
         like = natives[0][1]
         return value if backend.device(value) == backend.device(like) else backend.move(value, like)
+    if isinstance(value, Summary):
+        raise TypeError(
+            f"{name} is a Summary, but this call needs an array: the logits themselves, or one of "
+            "the summary's fields"
+        )
     if _is_state(value):
         return type(value)(*[_bring(backend, name, field, natives) for field in value])
     if isinstance(value, (list, tuple)) and _arrays_inside(value):

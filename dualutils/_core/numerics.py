@@ -12,9 +12,15 @@ def safe_ids(ids: Array, size: int) -> tuple[Array, Array]:
     return ids * valid, valid
 
 
-def pick(backend: Backend, x: Array, ids: Array) -> Array:
-    """One entry of each `(..., C)` row, by `(...)` ids that are in range."""
-    return backend.take_along(x, ids[..., None])[..., 0]
+def clip_ids(backend: Backend, ids: Array, size: int) -> tuple[Array, Array]:
+    """`safe_ids`, with None for the flags if it can be seen for free that all are in range."""
+    seen = backend.peek(ids)
+    if seen is not None and (seen.size == 0 or (seen.min() >= 0 and seen.max() < size)):
+        return ids, None
+    if size == 0:
+        return safe_ids(ids, size)
+    safe = ids.clip(0, size - 1)
+    return safe, safe == ids
 
 
 def absolute(backend: Backend, x: Array) -> Array:
@@ -69,11 +75,3 @@ def combine_masks(a: Array, b: Array) -> Array:
 def where_valid(backend: Backend, flags: Array, x: Array, otherwise: Array) -> Array:
     """`x` where `flags` is true or None."""
     return x if flags is None else backend.xp.where(flags, x, otherwise)
-
-
-def safe_ids_if_needed(backend: Backend, ids: Array, size: int) -> tuple[Array, Array]:
-    """`safe_ids`, with None for the flags if it can be seen for free that all are in range."""
-    seen = backend.peek(ids)
-    if seen is not None and (seen.size == 0 or (seen.min() >= 0 and seen.max() < size)):
-        return ids, None
-    return safe_ids(ids, size)

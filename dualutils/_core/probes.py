@@ -1,6 +1,7 @@
 """The backend hooks that `monitor`, `testing` and `dualutils check` need."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from dualutils._core.backends import load_hooks
@@ -69,6 +70,9 @@ class SelfCheck(Protocol):
 
         Each passes its own `batch`. `shared` and the result are the same on all.
         """
+
+    def paths(self, like: Array) -> dict[str, Callable[[], AbstractContextManager[None]]]:
+        """If the pass over the logits has a kernel here, a block that forces each path, by name."""
 
     def can_capture(self, like: Array) -> bool: ...
 

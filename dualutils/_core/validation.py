@@ -5,7 +5,7 @@ import math
 import sys
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,6 +95,13 @@ def require_state(name: str, state: Any, kind: type[_State]) -> _State:
             f"{type(state).__name__}. To restore one from a checkpoint, load it with like="
         )
     return state
+
+
+def refuse_summary(what: str) -> NoReturn:
+    raise TypeError(
+        f"{what} needs the logits themselves, but got their Summary, which keeps only a few "
+        "numbers of each row"
+    )
 
 
 def require_kind(backend: Backend, name: str, x: Array, *kinds: Kind) -> None:

@@ -12,16 +12,19 @@ from dualutils._core import collectives, numerics, states, validation
 from dualutils._core.backends import backend_of
 from dualutils._core.dispatch import dispatch, formula, write_tables
 from dualutils._core.labels import read_ignore_index
+from dualutils._core.logits import batches
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, Replicas
 from dualutils.curriculum import _batches
-from dualutils.curriculum._batches import Batch
 
 # A choice is one int32: a probability in its high bits, and a class in its low ones. The largest
 # is then the most confident, in whatever order batches, replicas and merges bring them.
 _MAX_CLASSES = 2**20
 _LEVELS = 2**11 - 1
 _NO_CHOICE = -1
+_READ = ("log_prob", "margin", "label", "rival")
 
 
 class AuditState(NamedTuple):
@@ -90,7 +93,8 @@ class LabelAudit:
 
         Args:
             state: From `init`, `update` or `merge`.
-            logits: The model's own `(..., C)` scores, with no temperature applied.
+            logits: The model's own `(..., C)` scores, with no temperature applied, or their
+                `logits.Summary`.
             labels: `(...)` class ids.
             indices: Each sample's position in the dataset. They may cover only the leading axes,
                 so that a sequence or image has one index, and the mean over its labels.
@@ -107,28 +111,29 @@ class LabelAudit:
             IndexError: If a label or index that counts is out of range, and is on the host.
         """
         self._check("state", state)
-        backend, (scores, ids, positions, counted, state) = dispatch(
-            logits=logits, labels=labels, indices=indices, mask=mask, state=state
-        )
         ignore_index = read_ignore_index(ignore_index)
-        batch = _batches.read(
-            backend,
-            Batch(scores, ids, positions, counted),
-            Batch(logits, labels, indices, mask),
-            num_classes=None,
+        backend, batch, indices, state = _batches.read(
+            Batch(logits, labels, mask),
+            indices,
+            state,
             num_instances=self.num_instances,
             ignore_index=ignore_index,
             class_axis=class_axis,
             allow_soft=False,
         )
-        if not 2 <= batch.logits.shape[-1] <= _MAX_CLASSES:
+        if not 2 <= count_classes(batch.logits) <= _MAX_CLASSES:
             raise ValueError(
-                f"logits must have 2 to {_MAX_CLASSES} classes, got shape {tuple(scores.shape)}. "
+                f"logits must have 2 to {_MAX_CLASSES} classes, got {count_classes(batch.logits)}. "
                 "For a binary classifier's single logit z, pass the pair (0, z)"
             )
-        replicas = collectives.find(backend, across, *batch)
         return _record(
-            backend, state, batch, ignore_index=ignore_index, donate=donate, replicas=replicas
+            backend,
+            state,
+            batches.without_gradient(backend, batch),
+            indices,
+            ignore_index=ignore_index,
+            donate=donate,
+            replicas=collectives.find(backend, across, *batches.arrays_of(batch), indices),
         )
 
     def merge(self, a: AuditState, b: AuditState) -> AuditState:
@@ -174,23 +179,23 @@ def _record(
     backend: Backend,
     state: AuditState,
     batch: Batch,
+    indices: Array,
     *,
     ignore_index: int | None,
     donate: bool,
     replicas: Replicas,
 ) -> AuditState:
-    logits, labels, indices, mask = _batches.flatten(backend, batch, ignore_index)
-    (rows, classes), size = logits.shape, state.totals.shape[0]
+    rows, size = math.prod(batch.labels.shape), state.totals.shape[0]
     if not donate:
         state = AuditState(*map(backend.copy, state))
     if size == 0 or rows == 0:
         return state
-    labels, known = _batches.safe_ids(backend, labels, classes)
-    indices, in_range = _batches.safe_ids(backend, indices, size)
-
-    for flags in (known, _batches.spread(backend, in_range, rows)):
-        mask = numerics.combine_masks(mask, flags)
-    found = *backend.label_and_rival(logits, labels), indices, mask
+    summary = batches.summarize(backend, batch, ignore_index, _READ)
+    indices, in_range = numerics.clip_ids(backend, _batches.flat(backend, indices), size)
+    mask = numerics.combine_masks(
+        _batches.flat(backend, summary.mask), _batches.spread(backend, in_range, rows)
+    )
+    found = *[_batches.flat(backend, getattr(summary, x)) for x in _READ], indices, mask
     if replicas is None:
         return AuditState(*write_tables(_add, backend, state, *found, replicas=None))
     return AuditState(*_add(backend, state, *found, replicas=replicas))
@@ -199,22 +204,26 @@ def _record(
 def _add(
     backend: Backend,
     tables: Sequence[Array],
-    log_p: Array,
-    pair: Array,
+    log_prob: Array,
+    margin: Array,
+    label: Array,
+    rival: Array,
     indices: Array,
     mask: Array,
     *,
     replicas: Replicas,
 ) -> tuple[Array, Array]:
-    """Add the rows' `(rows, 2)` log probabilities and classes, of the label and of its rival."""
-    xp = backend.xp
-    totals = xp.concat([xp.ones_like(log_p[:, :1]), log_p], axis=1)
-    choices = backend.as_index(xp.exp(log_p) * _LEVELS) * _MAX_CLASSES + pair
-    counted = numerics.combine_masks(log_p.sum(1) > -math.inf, mask)
+    """Add each row's log probability and class, of the label and of its rival."""
+    xp, at_rival = backend.xp, log_prob - margin
+    totals = xp.stack([xp.ones_like(log_prob), log_prob, at_rival], axis=1)
+    levels = xp.astype(xp.exp(totals[:, 1:]) * _LEVELS, xp.int32)
+    choices = levels * _MAX_CLASSES + xp.stack([label, rival], axis=1)
+    # This is also false where the label's is -inf or NaN.
+    counted = numerics.combine_masks(at_rival > -math.inf, mask)
     if numerics.drop_if_all_true(backend, counted) is not None:
         totals = xp.where(counted[:, None], totals, 0.0)
         choices = xp.where(counted[:, None], choices, _NO_CHOICE)
-    if indices.shape[0] < log_p.shape[0]:
+    if indices.shape[0] < log_prob.shape[0]:
         totals = _batches.by_index(backend, totals, indices.shape[0]).sum(1)
         choices = xp.max(_batches.by_index(backend, choices, indices.shape[0]), axis=1)
     indices, totals, choices = collectives.join(backend, [indices, totals, choices], replicas)

@@ -5,10 +5,12 @@ from typing import NamedTuple, TypeVar
 
 from dualutils._core import collectives, numerics
 from dualutils._core.dispatch import formula, write_tables
+from dualutils._core.logits import batches, loss
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Replicas
 from dualutils.curriculum import _batches, _guard
-from dualutils.curriculum._batches import Batch, is_soft
 
 
 class CurriculumState(NamedTuple):
@@ -95,7 +97,9 @@ def _combine(backend: Backend, kinds: list[_Rows], rows: int) -> tuple[Array, Ar
 def temperature(backend: Backend, state: State, labels: Array, indices: Array) -> Array:
     xp = backend.xp
     kinds = [
-        _look_up(backend, table, *_batches.safe_ids(backend, xp.reshape(ids, (-1,)), len(table)))
+        _look_up(
+            backend, table, *numerics.clip_ids(backend, _batches.flat(backend, ids), len(table))
+        )
         for table, ids in ((state.log_class, labels), (state.log_instance, indices))
         if table is not None
     ]
@@ -115,6 +119,7 @@ def step(
     backend: Backend,
     state: State,
     batch: Batch,
+    indices: Array,
     batch_size: Array,
     rates: Rates,
     *,
@@ -127,51 +132,52 @@ def step(
     replicas: Replicas,
 ) -> tuple[Array, State]:
     xp = backend.xp
-    batch = _clear_masked(backend, _batches.flatten(backend, batch, ignore_index))
-    rows, classes = batch.logits.shape
+    rows = math.prod(batches.sample_shape(batch))
 
     # `kinds` maps a table's position in the state (0 for classes, 1 for instances) to its rows.
     kinds: dict[int, _Rows] = {}
-    labels, valid = None, None
-    if not is_soft(batch):
-        labels, valid = _batches.safe_ids(backend, batch.labels, classes)
-        batch = Batch(batch.logits, labels, batch.indices, batch.mask)
     if state.log_class is not None:
-        ids = backend.as_index(xp.argmax(batch.labels, axis=-1)) if labels is None else labels
+        labels = _batches.flat(backend, loss.classes_of(backend, batch))
+        ids, _ = numerics.clip_ids(backend, labels, count_classes(batch.logits))
         kinds[0] = _look_up(backend, state.log_class, ids, None)
     if state.log_instance is not None:
-        found = _batches.safe_ids(backend, batch.indices, state.log_instance.shape[0])
+        size = state.log_instance.shape[0]
+        found = numerics.clip_ids(backend, _batches.flat(backend, indices), size)
         kinds[1] = _look_up(backend, state.log_instance, *found)
-    sigma = None
-    if kinds:
-        sigma, in_range = _combine(backend, list(kinds.values()), rows)
-        valid = numerics.combine_masks(valid, in_range)
+    sigma, in_range = _combine(backend, list(kinds.values()), rows) if kinds else (None, None)
 
-    losses, negentropy = _cross_entropy(backend, batch, sigma, rates.label_smoothing)
-    losses = numerics.where_valid(backend, valid, losses, math.nan)
+    learn = learn and len(kinds) > 0
+    losses, excess, mask = _cross_entropy(
+        backend,
+        batch,
+        ignore_index,
+        rates.label_smoothing,
+        sigma,
+        of_softmax=window is None,
+        learn=learn,
+    )
+    if in_range is not None:
+        losses = xp.where(in_range if mask is None else in_range >= mask, losses, math.nan)
     pulls = {}
-    if kinds and learn:
-        # -d(loss)/d(log sigma) is the loss minus the entropy. NaN marks a row that moves nothing.
-        excess = backend.stop_gradient(losses) + negentropy
-        excess = numerics.where_valid(backend, batch.mask, excess, math.nan)
+    if learn:
+        # NaN marks a row that moves nothing.
+        excess = numerics.where_valid(
+            backend, numerics.combine_masks(mask, in_range), excess, math.nan
+        )
         if bounds is None:
             excess = xp.where(xp.isfinite(sigma), excess, math.nan)
         for i, kind in kinds.items():
             share = sigma if len(kinds) > 1 else None
             pulls[i] = _pull(backend, excess, kind, share, average=window is not None)
 
-    losses = numerics.where_valid(backend, batch.mask, losses, 0.0)
-    decay = _penalties(backend, kinds, rates, batch.mask)
-    if replicas is None and batch.mask is None and batch_size is None and rows:
-        loss, size = losses.mean(), rows
-    else:
-        total, count = losses.sum(), rows if batch.mask is None else batch.mask.sum()
-        if replicas is not None:
-            (total, count, decay), kinds, pulls = _share(
-                backend, state, (total, count, decay), kinds, pulls, replicas
-            )
-        size = _divisor(backend, count if batch_size is None else batch_size, total)
-        loss = total / size
+    decay = _penalties(backend, kinds, rates, mask)
+    total, count = losses.sum(), rows if mask is None else mask.sum()
+    if replicas is not None:
+        (total, count, decay), kinds, pulls = _share(
+            backend, state, (total, count, decay), kinds, pulls, replicas
+        )
+    size = loss.divisor(backend, count if batch_size is None else batch_size, total)
+    mean = total / size
 
     tables = list(state)
     limits = None if bounds is None else (math.log(bounds[0]), math.log(bounds[1]))
@@ -186,7 +192,7 @@ def step(
         )
         for n, table in zip(fields, own, strict=True):
             tables[n] = table
-    return loss if decay is None else loss + decay, type(state)(*tables)
+    return mean if decay is None else mean + decay, type(state)(*tables)
 
 
 def _descend(
@@ -217,42 +223,34 @@ def _descend(
     return [*backend.descend_rows(pair, ids, log, gradient, lr, momentum, limits), *gauges]
 
 
-def _clear_masked(backend: Backend, batch: Batch) -> Batch:
-    """Zero the masked rows' floats, before they can spoil a gradient."""
-    mask = None if batch.mask is None else numerics.drop_if_all_true(backend, batch.mask)
-    labels = backend.widen(batch.labels) if is_soft(batch) else batch.labels
-    if mask is None:
-        return Batch(batch.logits, labels, batch.indices, None)
-    if is_soft(batch):
-        labels = backend.xp.where(mask[:, None], labels, 0.0)
-    return Batch(backend.xp.where(mask[:, None], batch.logits, 0.0), labels, batch.indices, mask)
-
-
 def _cross_entropy(
-    backend: Backend, batch: Batch, sigma: Array, smoothing: Array
-) -> tuple[Array, Array]:
-    """Each row's loss, and with `sigma` the targets' total weight times `sum(p log p)`."""
-    xp = backend.xp
-    if sigma is not None and smoothing is None and not is_soft(batch):
-        return backend.cross_entropy(batch.logits, sigma, batch.labels)
-    log_p = backend.log_softmax(batch.logits if sigma is None else batch.logits / sigma[:, None])
-    # The floor keeps a class that is ruled out by -inf, and has no weight, from adding NaN.
-    floor = -float(xp.finfo(log_p.dtype).max)
-    if is_soft(batch):
-        losses = -(batch.labels * log_p.clip(floor, None)).sum(-1)
-        losses = xp.where(losses > -floor * 1e-20, math.inf, losses)  # Such a class had weight.
-    else:
-        losses = -numerics.pick(backend, log_p, batch.labels)
-    if smoothing is not None:
-        losses = (1 - smoothing) * losses - smoothing * log_p.mean(-1)
-    if sigma is None:
-        return losses, None
-    log_p = backend.stop_gradient(log_p)
-    negentropy = (xp.exp(log_p) * log_p.clip(floor, None)).sum(-1)
-    if not is_soft(batch):
-        return losses, negentropy
-    weight = backend.stop_gradient(batch.labels).sum(-1)
-    return losses, negentropy * (weight if smoothing is None else weight + smoothing * (1 - weight))
+    backend: Backend,
+    batch: Batch,
+    ignore_index: int | None,
+    smoothing: Array,
+    sigma: Array,
+    *,
+    of_softmax: bool,
+    learn: bool,
+) -> tuple[Array, Array, Array]:
+    """Each row's loss, with `learn` that less its entropy, and its mask, as vectors.
+
+    `sigma` divides the logits if it is `of_softmax`, and otherwise the results.
+    """
+    temperature = None
+    if sigma is not None and of_softmax:
+        temperature, sigma = backend.xp.reshape(sigma, batches.sample_shape(batch)), None
+    losses, weight, summary = loss.cross_entropy(
+        backend, batch, ignore_index, ("entropy",) if learn else (), smoothing, temperature
+    )
+    excess = None
+    if learn:
+        # -d(loss)/d(log sigma), for a softmax temperature.
+        entropy = backend.stop_gradient(summary.entropy)
+        excess = backend.stop_gradient(losses) - (entropy if weight is None else entropy * weight)
+    found = [_batches.flat(backend, x) for x in (losses, excess)]
+    losses, excess = [x if x is None or sigma is None else x / sigma for x in found]
+    return losses, excess, _batches.flat(backend, summary.mask)
 
 
 def _pull(backend: Backend, excess: Array, kind: _Rows, sigma: Array, *, average: bool) -> Array:
@@ -281,12 +279,6 @@ def _penalties(backend: Backend, kinds: dict[int, _Rows], rates: Rates, mask: Ar
                 terms = backend.xp.where(used, terms, 0.0)
             total = terms.sum() if total is None else total + terms.sum()
     return total
-
-
-def _divisor(backend: Backend, count: Array, total: Array) -> Array:
-    if isinstance(count, int):
-        return max(count, 1)
-    return backend.xp.astype(count.clip(1, None), total.dtype, copy=False)
 
 
 def _share(

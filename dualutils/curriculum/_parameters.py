@@ -9,10 +9,10 @@ import numpy as np
 from dualutils._core import states, validation
 from dualutils._core.backends import backend_for, framework_of
 from dualutils._core.dispatch import dispatch
+from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, ArrayT, HostData
 from dualutils.curriculum import _batches, _formulas
-from dualutils.curriculum._batches import Batch
 from dualutils.curriculum._formulas import CurriculumState, RunState, State
 from dualutils.curriculum._step import require_own, run_step
 
@@ -151,7 +151,8 @@ class DataParameters:
 
         Args:
             state: From `init` or the last step.
-            logits: `(..., C)` scores.
+            logits: `(..., C)` scores, or their `logits.Summary`. Softmax temperatures and soft
+                targets need the scores.
             labels: `(...)` class ids, or soft targets of the logits' shape, as mixup gives.
             indices: Each sample's position in the dataset, if `num_instances` is set. They may
                 cover only the leading axes, so that a sequence or image has one index.
@@ -174,7 +175,8 @@ class DataParameters:
         loss, state = run_step(
             self,
             state,
-            Batch(logits, labels, indices, mask),
+            Batch(logits, labels, mask),
+            indices,
             batch_size=batch_size,
             label_smoothing=label_smoothing,
             ignore_index=ignore_index,

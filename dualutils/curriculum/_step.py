@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from dualutils._core import collectives, states, validation
-from dualutils._core.dispatch import dispatch
 from dualutils._core.labels import read_ignore_index
-from dualutils._core.protocol import Backend
+from dualutils._core.logits import batches, loss
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.types import Across, Array
 from dualutils.curriculum import _batches, _formulas
-from dualutils.curriculum._batches import Batch
 from dualutils.curriculum._formulas import CurriculumState, Rates, RunState, State
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def run_step(
     settings: DataParameters,
     state: State,
     given: Batch,
+    indices: Array,
     *,
     batch_size: int | Array,
     label_smoothing: float,
@@ -35,39 +36,38 @@ def run_step(
 ) -> tuple[Array, State]:
     """`DataParameters.step`. Without `learn`, the temperatures are used but stay as they are."""
     require_own(settings, state)
-    backend, (logits, labels, indices, mask, state) = dispatch(
-        logits=given.logits,
-        labels=given.labels,
-        indices=given.indices,
-        mask=given.mask,
-        state=state,
-    )
-    ignore_index = read_ignore_index(ignore_index)
-    batch = _batches.read(
-        backend,
-        Batch(logits, labels, indices, mask),
+    ignore_index, window = read_ignore_index(ignore_index), _window_of(settings)
+    learns = settings.num_classes is not None or settings.num_instances is not None
+    if isinstance(given.logits, Summary) and learns and window is None:
+        validation.refuse_summary("DataParameters with softmax temperatures (unlike for_run)")
+    backend, batch, indices, state = _batches.read(
         given,
-        num_classes=settings.num_classes,
+        indices,
+        state,
         num_instances=settings.num_instances,
         ignore_index=ignore_index,
         class_axis=class_axis,
         allow_soft=True,
     )
-    if batch_size is not None:
-        batch_size = _read_batch_size(batch.logits, batch_size)
+    if settings.num_classes not in (None, count_classes(batch.logits)):
+        raise ValueError(
+            f"logits must have num_classes={settings.num_classes} entries on "
+            f"class_axis={class_axis}, got {count_classes(batch.logits)}"
+        )
     return _formulas.step(
         backend,
         state,
         batch,
-        batch_size,
-        _read_rates(settings, batch.logits, label_smoothing, lr_scale),
+        indices,
+        loss.read_batch_size(batch_size, batch.labels),
+        _read_rates(settings, batch.labels, label_smoothing, lr_scale),
         momentum=settings.momentum,
         bounds=settings.bounds,
-        window=_window_of(settings),
+        window=window,
         ignore_index=ignore_index,
         learn=learn,
         donate=donate,
-        replicas=collectives.find(backend, across, *batch),
+        replicas=collectives.find(backend, across, *batches.arrays_of(batch), indices),
     )
 
 
@@ -87,13 +87,13 @@ def require_own(settings: DataParameters, state: CurriculumState | RunState) -> 
 
 
 def _read_rates(
-    settings: DataParameters, logits: Array, label_smoothing: float, lr_scale: float | Array
+    settings: DataParameters, like: Array, label_smoothing: float, lr_scale: float | Array
 ) -> Rates:
     scale: Array = 1.0
     if isinstance(lr_scale, (int, float, np.generic)):
         scale = validation.number("lr_scale", lr_scale, 0)
     elif lr_scale is not None:
-        backend, scale = _read_scalar("lr_scale", lr_scale, logits)
+        backend, scale = loss.read_scalar("lr_scale", lr_scale, like)
         validation.require_kind(backend, "lr_scale", scale, "float", "int")
         scale = backend.widen(backend.stop_gradient(scale))
     return Rates(
@@ -104,18 +104,3 @@ def _read_rates(
         decays=(settings.class_decay or None, settings.instance_decay or None),
         label_smoothing=validation.number("label_smoothing", label_smoothing, 0, 1) or None,
     )
-
-
-def _read_batch_size(logits: Array, batch_size: int | Array) -> int | Array:
-    if isinstance(batch_size, (int, float, np.generic)):
-        return validation.integer("batch_size", batch_size)
-    backend, size = _read_scalar("batch_size", batch_size, logits)
-    validation.require_kind(backend, "batch_size", size, "int")
-    return size
-
-
-def _read_scalar(name: str, value: Array, logits: Array) -> tuple[Backend, Array]:
-    backend, (_, scalar) = dispatch(logits=logits, **{name: value})
-    if scalar.ndim != 0:
-        raise ValueError(f"{name} must be a scalar, got shape {tuple(scalar.shape)}")
-    return backend, scalar

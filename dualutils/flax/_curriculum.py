@@ -7,6 +7,7 @@ import jax
 from dualutils._core import validation
 from dualutils._core.backends import use_backend
 from dualutils._core.labels import read_ignore_index
+from dualutils._core.logits.summary import Summary
 from dualutils._core.types import Across, Array
 from dualutils.curriculum import CurriculumState, DataParameters
 from dualutils.curriculum._parameters import NO_TABLES, PLAIN
@@ -55,7 +56,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
 
     def __call__(
         self,
-        logits: jax.Array,
+        logits: jax.Array | Summary,
         labels: Array,
         indices: Array = None,
         *,
@@ -66,7 +67,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
         """The loss of a batch, as from `DataParameters.step`. In training, the temperatures move.
 
         Args:
-            logits: `(..., C)` scores.
+            logits: `(..., C)` scores, or their summary.
             labels: `(...)` class ids, or soft targets of the logits' shape.
             indices: The position in the dataset of each sample, sequence or image.
             mask: True for the samples that count.

@@ -1,15 +1,19 @@
 """Accuracy on two classes, where label 0 is real and any other is fake."""
 
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
-from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.dispatch import formula
+from dualutils._core.logits import batches
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.metrics import _reading
-from dualutils.metrics._batch import Batch
 from dualutils.metrics._curves import auroc as auroc  # Pickles name it by this module.
+
+FIELDS = ("confidence", "predicted", "label")
 
 
 class RealFakeResult(NamedTuple, Generic[ArrayT]):
@@ -43,7 +47,7 @@ def real_fake_accuracy(
     A sample is predicted fake when `softmax(logits)[0] <= 0.5`, and is wrong when that is NaN.
 
     Args:
-        logits: `(..., C)`, with at least two classes.
+        logits: `(..., C)`, with at least two classes, or their `logits.Summary`.
         labels: `(...)`, 0 for real.
         mask: Boolean, true for the samples that count, along the samples' leading axes.
         ignore_index: A label whose samples do not count, such as -100.
@@ -57,45 +61,48 @@ def real_fake_accuracy(
     (1.0, 0.5, 2)
     """
     ignore_index = class_labels.read_ignore_index(ignore_index)
-    backend, _, *batch = read_batch(None, logits, labels, mask, ignore_index, class_axis)
-    return _real_fake(backend, *batch, ignore_index=ignore_index)
+    given = _reading.Given(logits, labels, mask, ignore_index, class_axis)
+    backend, arrays, _ = _reading.dispatch_batch(given)
+    batch = read_batch(backend, arrays, given)
+    require_two_classes(batch)
+    return _real_fake(backend, batch)
 
 
 @formula()
-def _real_fake(
-    backend: Backend, logits: Array, labels: Array, mask: Array, *, ignore_index: int | None
-) -> RealFakeResult:
-    counts = count_hits(backend, logits, labels, class_labels.counted(labels, mask, ignore_index))
+def _real_fake(backend: Backend, batch: Batch) -> RealFakeResult:
+    summary = batches.summarize(backend, batch, None, FIELDS)
+    flags = [numerics.combine_masks(x, summary.mask) for x in flag_samples(backend, summary)]
+    counts = numerics.count_each(backend, flags)
     accuracy = numerics.fraction(backend, counts[:3], counts[3:])
     return RealFakeResult(accuracy[0], accuracy[1], accuracy[2], counts[4], counts[5])
 
 
-def read_batch(
-    state: Any, logits: Array, labels: Array, mask: Array, ignore_index: int | None, class_axis: int
-) -> tuple[Backend, Any, Array, Array, Array]:
-    given = _reading.Given(logits, labels, mask, ignore_index, class_axis)
-    backend, (logits, labels, mask, state) = dispatch(
-        logits=logits, labels=labels, mask=mask, state=state
-    )
-    logits = class_labels.classes_last(backend, logits, class_axis)
+def read_batch(backend: Backend, arrays: Batch, given: _reading.Given) -> Batch:
+    """A batch whose mask covers `ignore_index`. Beside logits, any label but 0 becomes 1."""
+    if isinstance(arrays.logits, Summary):
+        batch = _reading.read_logits(backend, arrays, given)
+        return batch._replace(mask=class_labels.counted(*batch[1:], given.ignore_index))
+    logits = class_labels.classes_last(backend, arrays.logits, given.class_axis)
     shape = validation.sample_shape(backend, logits, min_classes=2)
-    validation.require_real(backend, "labels", labels)
-    labels = _reading.comparable(backend, class_labels.one_per_sample(labels, shape, class_axis))
-    mask = _reading.spread_mask(backend, mask, shape, class_axis)
+    validation.require_real(backend, "labels", arrays.labels)
+    labels = class_labels.one_per_sample(arrays.labels, shape, given.class_axis)
+    labels = _reading.comparable(backend, labels)
+    mask = batches.read_mask(backend, arrays.mask, shape, given.class_axis)
     _reading.check_binary_labels(backend, given, many_positives=True)
-    return backend, state, logits, labels, mask
+    classes = backend.xp.where(labels == labels, backend.as_index(labels != 0), -1)
+    mask = class_labels.counted(labels, mask, given.ignore_index)
+    return Batch(backend.stop_gradient(logits), classes, mask)
 
 
-def flag_samples(backend: Backend, odds: Array, labels: Array) -> list[Array]:
+def require_two_classes(batch: Batch) -> None:
+    if count_classes(batch.logits) < 2:
+        raise ValueError("logits must have at least 2 classes, got 1")
+
+
+def flag_samples(backend: Backend, summary: Summary) -> list[Array]:
     """Which are correct, among all, the real and the fake; then which belong to those three."""
-    # Both comparisons are false for NaN, so such a sample is wrong whatever its label.
-    for_real, for_fake = odds[..., 0], backend.xp.sum(odds[..., 1:], axis=-1)
-    real, fake = labels == 0, (labels != 0) & (labels == labels)
-    real_hit, fake_hit = real & (for_real > for_fake), fake & (for_real <= for_fake)
+    real, fake = summary.label == 0, (summary.label > 0) & (summary.label < count_classes(summary))
+    says_real = (summary.predicted == 0) & (summary.confidence > 0.5)
+    # A confidence of NaN is wrong whatever the label.
+    real_hit, fake_hit = real & says_real, fake & ~says_real & (summary.confidence > 0)
     return [real_hit | fake_hit, real_hit, fake_hit, backend.xp.ones_like(real), real, fake]
-
-
-def count_hits(backend: Backend, logits: Array, labels: Array, mask: Array) -> Array:
-    """The counts of `flag_samples`."""
-    flags = flag_samples(backend, Batch(backend, logits, labels).softmax().odds, labels)
-    return numerics.count_each(backend, [numerics.combine_masks(x, mask) for x in flags])

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from dualutils._core import validation
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array
-from dualutils.metrics import _update
-from dualutils.metrics._batch import PROBABILITY_SLACK, Batch
+from dualutils.metrics import _reading, _update
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
@@ -61,6 +62,7 @@ class AUROC(BuiltIn):
 
     _state: ClassVar[type[Any]] = AUROCState
     _reads: ClassVar[_update.Reads] = "scores"
+    _fields: ClassVar[tuple[str, ...]] = ("confidence", "sum_of_logits", "margin", "label")
 
     def __post_init__(self) -> None:
         bins, classes = validation.integer("bins", self.bins, minimum=2), self.num_classes
@@ -88,7 +90,8 @@ class AUROC(BuiltIn):
 
         Args:
             state: From `init`, `update` or `merge`. It is left as it was.
-            scores: One for each binary label, or `(..., C)` logits.
+            scores: One for each binary label, or `(..., C)` logits. Without `num_classes`, also
+                the `logits.Summary` of two classes.
             labels: Binary labels of the scores' shape, or `(...)` integer classes.
             mask: Boolean, true for the samples that count, along the samples' leading axes.
             ignore_index: A label whose samples do not count, such as -100.
@@ -105,8 +108,12 @@ class AUROC(BuiltIn):
         size = (self.num_classes or 1) * 2 * (self.bins + 1)
         return {"histograms": np.zeros(size, np.int8), "kinds": np.zeros(len(_KINDS), int)}
 
-    def _check(self, scores: Array, labels: Array) -> None:
-        if self.num_classes is not None or scores.ndim > labels.ndim:
+    def _check(self, batch: Batch) -> None:
+        scores = batch.logits
+        if isinstance(scores, Summary):
+            if self.num_classes is not None or count_classes(scores) != 2:
+                validation.refuse_summary("AUROC of each class")
+        elif self.num_classes is not None or _reading.has_classes(batch):
             if scores.ndim == 0 or scores.shape[-1] != (self.num_classes or 2):
                 raise ValueError(
                     f"scores have shape {tuple(scores.shape)} with the classes last, but "
@@ -119,22 +126,25 @@ class AUROC(BuiltIn):
                 "class, pass num_classes=; if not, flatten both",
             )
 
-    def _terms(self, batch: Batch) -> dict[str, Any]:
-        backend, xp, labels = batch.backend, batch.backend.xp, batch.labels
-        scores = backend.widen(batch.scores)
-        classes = xp.arange(self.num_classes or 1, device=backend.device(scores))
-        if scores.ndim == labels.ndim:
-            positive = labels != 0
+    def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
+        xp, labels = backend.xp, batch.labels
+        classes = xp.arange(self.num_classes or 1, device=backend.device(labels))
+        if not _reading.has_classes(batch):
+            scores, positive = backend.widen(batch.logits), labels != 0
             bad, kind = labels != labels, backend.as_index(positive & (labels != 1)) * _ODD_LABEL
         else:
-            _, odds, total = batch.softmax()
-            adds_up = batch.distance_from_probabilities() < PROBABILITY_SLACK
-            bad, kind = batch.ids()[0] != labels, backend.as_index(adds_up) * _PROBABILITIES
-            scores = odds / total[..., None]
+            adds_up = abs(summary.sum_of_logits - 1) < _reading.PROBABILITY_SLACK
+            bad = summary.label == count_classes(summary)
+            kind = backend.as_index(adds_up) * _PROBABILITIES
             if self.num_classes is None:
-                scores, positive = scores[..., 1], labels == 1
+                positive = summary.label == 1
+                # The odds of class 1, which are 1 where it leads, times the leader's probability.
+                lead = xp.where(positive, summary.margin, -summary.margin)
+                scores = xp.exp(lead.clip(None, 0)) * summary.confidence
             else:
-                positive = labels[..., None] == classes
+                positive, logits = labels[..., None] == classes, backend.widen(batch.logits)
+                odds = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
+                scores = odds * summary.confidence[..., None]
         histogram = backend.as_index(positive)
         if self.num_classes is not None:
             histogram = histogram + 2 * classes

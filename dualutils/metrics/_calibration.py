@@ -7,9 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from dualutils._core import numerics, validation
-from dualutils._core.types import Array
-from dualutils.metrics._batch import PROBABILITY_SLACK, Batch
+from dualutils._core import validation
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary, count_classes
+from dualutils._core.protocol import Backend
+from dualutils.metrics._reading import PROBABILITY_SLACK
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
@@ -51,6 +53,13 @@ class Calibration(BuiltIn):
     bins: int = 15
 
     _state: ClassVar[type[Any]] = CalibrationState
+    _fields: ClassVar[tuple[str, ...]] = (
+        "log_prob",
+        "confidence",
+        "sum_of_squares",
+        "sum_of_logits",
+        "rank",
+    )
 
     def __post_init__(self) -> None:
         validation.set_fields(self, bins=validation.integer("bins", self.bins))
@@ -62,32 +71,24 @@ class Calibration(BuiltIn):
         scalars = dict.fromkeys(["log_p", "p", "squares", "distance"], 0.0)
         return {"count": counts, "hits": counts, "confidence": sums, **scalars}
 
-    def _check(self, logits: Array, labels: Array) -> None:
-        if logits.shape[-1] < 2:
+    def _check(self, batch: Batch) -> None:
+        if count_classes(batch.logits) < 2:
             raise ValueError(
                 "logits must have at least 2 classes, since one is always certain. For a binary "
                 "classifier's single logit z, pass the two columns (0, z)"
             )
 
-    def _terms(self, batch: Batch) -> dict[str, Any]:
-        backend, xp = batch.backend, batch.backend.xp
-        ids, known = batch.ids()
-        hit = batch.predicted() == ids
-        highest, odds, total = batch.softmax()
-        confidence = xp.reciprocal(total)
-        position = backend.as_index(confidence * (self.bins * _JUST_UNDER_ONE))
-        sound = numerics.combine_masks(batch.is_number(total[..., None]), known)
-        position = numerics.where_valid(backend, sound, position, self.bins)
-        log_p = (backend.widen(batch.at_label()) - highest)[..., 0] - xp.log(total)
-        length = xp.linalg.vector_norm(odds, axis=-1) * confidence
+    def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
+        xp, scaled = backend.xp, summary.confidence * (self.bins * _JUST_UNDER_ONE)
+        position = backend.as_index(xp.nan_to_num(scaled, nan=float(self.bins)))
         return {
             "count": (position, 1),
-            "hits": (position, hit),
-            "confidence": (position, confidence),
-            "log_p": log_p,
-            "p": xp.exp(log_p),
-            "squares": length * length,
-            "distance": batch.distance_from_probabilities(),
+            "hits": (position, summary.rank == 0),
+            "confidence": (position, summary.confidence),
+            "log_p": summary.log_prob,
+            "p": xp.exp(summary.log_prob),
+            "squares": summary.sum_of_squares,
+            "distance": abs(summary.sum_of_logits - 1),
         }
 
     def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:

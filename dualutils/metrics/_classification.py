@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils._core import numerics, validation
-from dualutils._core.types import Array
-from dualutils.metrics._batch import Batch
+from dualutils._core import validation
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary, count_classes
+from dualutils._core.protocol import Backend
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
@@ -55,6 +56,7 @@ class Classification(BuiltIn):
     matrix: bool = False
 
     _state: ClassVar[type[Any]] = ClassificationState
+    _fields: ClassVar[tuple[str, ...]] = ("label", "predicted")
 
     def __post_init__(self) -> None:
         classes = validation.integer("num_classes", self.num_classes, minimum=2)
@@ -74,17 +76,15 @@ class Classification(BuiltIn):
             return {"pairs": np.zeros(size * size, np.int8)}
         return {name: np.zeros(size, np.int8) for name in ("labelled", "predicted", "hits")}
 
-    def _check(self, logits: Array, labels: Array) -> None:
-        if logits.shape[-1] != self.num_classes:
+    def _check(self, batch: Batch) -> None:
+        if count_classes(batch.logits) != self.num_classes:
             raise ValueError(
                 f"logits must have num_classes={self.num_classes} entries on their class axis, "
-                f"got {logits.shape[-1]}"
+                f"got {count_classes(batch.logits)}"
             )
 
-    def _terms(self, batch: Batch) -> dict[str, Any]:
-        spare, (ids, known) = self.num_classes, batch.ids()
-        label = numerics.where_valid(batch.backend, known, ids, spare)
-        predicted = numerics.where_valid(batch.backend, known, batch.predicted(), spare)
+    def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
+        label, predicted, spare = summary.label, summary.predicted, self.num_classes
         if self.matrix:
             return {"pairs": (label * (spare + 1) + predicted, 1)}
         hit = predicted == label

@@ -3,22 +3,19 @@
 import functools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from dualutils._core import numerics, states
+from dualutils._core import states
 from dualutils._core.types import Across, Array
-from dualutils.metrics import _binary, _layout, _ranking, _streaming, _summed, _totals, _update
-from dualutils.metrics._batch import Batch
+from dualutils.metrics import _layout, _summed, _totals, _update
+from dualutils.metrics._mean import Mean
 from dualutils.metrics._regression import Regression
-from dualutils.metrics._summed import BuiltIn, Metric, Summed
+from dualutils.metrics._summed import Metric, Summed
 from dualutils.metrics._totals import Totals
 
 # The arrays of the metrics that have no labels.
 _PLAIN_BATCHES: dict[type, tuple[str, ...]] = {
-    _streaming.Mean: ("values",),
+    Mean: ("values",),
     Regression: ("predictions", "targets"),
 }
 
@@ -62,8 +59,8 @@ class Collection:
                 raise TypeError(
                     f"{name} must be a metric, with init, update, merge and compute; got {metric!r}"
                 )
-            if (summed := _as_summed(metric)) is not None:
-                self._summed[name] = summed
+            if isinstance(metric, Summed) and _has_the_usual_methods(metric):
+                self._summed[name] = metric
             else:
                 self._others[name] = metric
         self._members = [metric._planned()[1] for metric in self._summed.values()]
@@ -72,9 +69,9 @@ class Collection:
             f"Collection({', '.join([*labels, *self._others])})",
             [slot for member in self._members for slot in member.slots],
         )
-        takes_logits = any(member.reads == "logits" for member in self._members)
+        takes_logits = any(member.reads in ("logits", "real or fake") for member in self._members)
         for name, metric in self._others.items():
-            if takes_logits and isinstance(metric, (_streaming.Mean, Regression)):
+            if takes_logits and isinstance(metric, (Mean, Regression)):
                 raise ValueError(
                     f"every metric of a Collection gets the same batch, and {name} does not take "
                     "logits and labels; keep it apart. Calibration's nll is the mean cross-entropy"
@@ -116,8 +113,8 @@ class Collection:
 
         Args:
             state: From `init`, `update` or `merge`. It is left as it was.
-            *batch: The arrays that the metrics take. For a classifier, `(..., C)` logits and then
-                `(...)` integer labels.
+            *batch: The arrays that the metrics take. For a classifier, `(..., C)` logits or their
+                `logits.Summary`, and then `(...)` integer labels.
             mask: Boolean, true for the samples that count, along the samples' leading axes.
             ignore_index: A label whose samples do not count, such as -100.
             class_axis: The logits' axis of classes.
@@ -173,53 +170,7 @@ class Collection:
         }
 
 
-def _as_summed(metric: Any) -> Summed | None:
-    """The metric in a form that can share totals, unless a subclass has its own methods."""
-    for name in ("init", "update", "merge", "compute"):
-        if not getattr(getattr(metric, name), "__module__", "").startswith("dualutils."):
-            return None
-    if isinstance(metric, _streaming.TopKAccuracy):
-        return TopKAccuracy(_ranking.read_ks(metric.k))
-    if isinstance(metric, _streaming.RealFakeAccuracy):
-        return RealFakeAccuracy()
-    return metric if isinstance(metric, Summed) else None
-
-
-# The public metrics of these two names keep states of their own, which stored files hold.
-
-
-@dataclass(frozen=True)
-class TopKAccuracy(BuiltIn):
-    k: tuple[int, ...]
-
-    def zeros(self) -> dict[str, Any]:
-        return {"ranks": np.zeros(max(self.k) + 1, int)}
-
-    def _check(self, logits: Array, labels: Array) -> None:
-        _ranking.warn_if_always_right(self.k, logits.shape[-1])
-
-    def _terms(self, batch: Batch) -> dict[str, Any]:
-        (ahead, ranked), last = batch.rank(), max(self.k)
-        return {
-            "ranks": (numerics.where_valid(batch.backend, ranked, ahead.clip(0, last), last), 1)
-        }
-
-    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
-        return {f"top{k}": totals["ranks"][:k].sum() / totals["ranks"].sum() for k in self.k}
-
-
-@dataclass(frozen=True)
-class RealFakeAccuracy(BuiltIn):
-    def zeros(self) -> dict[str, Any]:
-        return {"counts": np.zeros(6, int)}
-
-    def _check(self, logits: Array, labels: Array) -> None:
-        if logits.shape[-1] < 2:
-            raise ValueError(f"logits must have at least 2 classes, got {tuple(logits.shape)}")
-
-    def _terms(self, batch: Batch) -> dict[str, Any]:
-        flags = _binary.flag_samples(batch.backend, batch.softmax().odds, batch.labels)
-        return {"counts": batch.backend.xp.stack(flags, axis=-1)}
-
-    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
-        return _streaming.real_fake_result(totals["counts"].tolist())
+def _has_the_usual_methods(metric: Summed) -> bool:
+    """Whether it can share its totals, as a subclass with methods of its own cannot."""
+    methods = metric.init, metric.update, metric.merge, metric.compute
+    return all(getattr(each, "__module__", "").startswith("dualutils.") for each in methods)

@@ -8,10 +8,11 @@ import numpy as np
 from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.metrics import _reading
-from dualutils.metrics._batch import PROBABILITY_SLACK
+from dualutils.metrics._reading import PROBABILITY_SLACK
 
 Average = Literal["macro", "micro"]
 _Curve = Literal["auroc", "average_precision"]
@@ -96,7 +97,7 @@ def _read_and_score(curve: _Curve, given: _reading.Given, average: Average | Non
     )
     validation.require_real(backend, "scores", scores)
     scores = _reading.keep_order(backend, given.scores, scores)
-    scores, labels, mask = _reading.read_scores(backend, scores, labels, mask, given)
+    scores, labels, mask = _reading.read_scores(backend, Batch(scores, labels, mask), given)
     has_columns = scores.ndim > labels.ndim or (scores.ndim > 1 and scores.shape[-1] > 1)
     if average is not None:
         macro = validation.choice("average", average, ("macro", "micro")) == "macro"

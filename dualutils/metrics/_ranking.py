@@ -7,10 +7,12 @@ from typing import Any, Generic, NamedTuple, cast
 from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.logits import batches
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.metrics import _reading
-from dualutils.metrics._batch import Batch
 
 
 class TopK(NamedTuple, Generic[ArrayT]):
@@ -66,7 +68,7 @@ def topk_correct(
     """Whether each label is among the k highest of its logits.
 
     Args:
-        logits: `(..., C)` scores.
+        logits: `(..., C)` scores, or their `logits.Summary`.
         labels: `(...)` integer classes.
         k: How many guesses count. It may exceed C.
         mask: Boolean, true for the samples that count, along the samples' leading axes.
@@ -80,15 +82,13 @@ def topk_correct(
     [True, False]
     """
     ignore_index, k = class_labels.read_ignore_index(ignore_index), validation.integer("k", k)
-    backend, _, *batch = read_batch(None, logits, labels, mask, ignore_index, class_axis)
-    return cast(ArrayT, _correct(backend, *batch, k=k, ignore_index=ignore_index))
+    backend, batch = _read(_reading.Given(logits, labels, mask, ignore_index, class_axis))
+    return cast(ArrayT, _correct(backend, batch, k=k, ignore_index=ignore_index))
 
 
 @formula(per_sample=True)
-def _correct(
-    backend: Backend, logits: Array, labels: Array, mask: Array, *, k: int, ignore_index: int | None
-) -> Array:
-    return _hits(backend, logits, labels, class_labels.counted(labels, mask, ignore_index), (k,))[0]
+def _correct(backend: Backend, batch: Batch, *, k: int, ignore_index: int | None) -> Array:
+    return _hits(backend, batch, (k,), ignore_index)[0][0]
 
 
 def topk_accuracy(
@@ -103,7 +103,7 @@ def topk_accuracy(
     """The fraction of labels that are among the k highest of their logits.
 
     Args:
-        logits: `(..., C)` scores.
+        logits: `(..., C)` scores, or their `logits.Summary`.
         labels: `(...)` integer classes.
         k: How many guesses count, or several such numbers.
         mask: Boolean, true for the samples that count, along the samples' leading axes.
@@ -117,26 +117,20 @@ def topk_accuracy(
     [0.5, 1.0]
     """
     ignore_index, ks = class_labels.read_ignore_index(ignore_index), read_ks(k)
-    backend, _, *batch = read_batch(None, logits, labels, mask, ignore_index, class_axis)
-    warn_if_always_right(ks, batch[0].shape[-1])
+    backend, batch = _read(_reading.Given(logits, labels, mask, ignore_index, class_axis))
+    warn_if_always_right(ks, count_classes(batch.logits))
     single = not isinstance(k, (tuple, list, range))
-    return cast(ArrayT, _accuracy(backend, *batch, ks=ks, single=single, ignore_index=ignore_index))
+    return cast(ArrayT, _accuracy(backend, batch, ks=ks, single=single, ignore_index=ignore_index))
 
 
 @formula()
 def _accuracy(
-    backend: Backend,
-    logits: Array,
-    labels: Array,
-    mask: Array,
-    *,
-    ks: tuple[int, ...],
-    single: bool,
-    ignore_index: int | None,
+    backend: Backend, batch: Batch, *, ks: tuple[int, ...], single: bool, ignore_index: int | None
 ) -> Array:
-    xp, mask = backend.xp, class_labels.counted(labels, mask, ignore_index)
-    hits = _count(backend, _hits(backend, logits, labels, mask, ks), xp.float32)
-    samples = math.prod(labels.shape) if mask is None else xp.sum(mask, dtype=xp.float32)
+    xp, (flags, mask) = backend.xp, _hits(backend, batch, ks, ignore_index)
+    size = math.prod(batch.labels.shape)
+    hits = xp.sum(xp.reshape(flags, (len(ks), size)), axis=1, dtype=xp.float32)
+    samples = size if mask is None else xp.sum(mask, dtype=xp.float32)
     # Clipping gives the samples, but hides from XLA that they are one number. It would multiply by
     # the reciprocal, and 41 of 41 would be 0.99999994.
     accuracy = hits / hits.clip(samples)
@@ -159,35 +153,18 @@ def warn_if_always_right(ks: tuple[int, ...], classes: int) -> None:
         )
 
 
-def read_batch(
-    state: Any, logits: Array, labels: Array, mask: Array, ignore_index: int | None, class_axis: int
-) -> tuple[Backend, Any, Array, Array, Array]:
-    given = _reading.Given(logits, labels, mask, ignore_index, class_axis)
-    backend, (logits, labels, mask, state) = dispatch(
-        logits=logits, labels=labels, mask=mask, state=state
-    )
-    logits = _reading.keep_order(backend, given.scores, logits)
-    return backend, state, *_reading.read_logits(backend, logits, labels, mask, given)
+def _read(given: _reading.Given) -> tuple[Backend, Batch]:
+    backend, arrays, _ = _reading.dispatch_batch(given)
+    batch = _reading.read_logits(backend, arrays, given)
+    keys = _reading.read_keys(backend, arrays.logits, given)
+    return backend, batch if keys is None else batch._replace(logits=keys)
 
 
 def _hits(
-    backend: Backend, logits: Array, labels: Array, mask: Array, ks: tuple[int, ...]
-) -> Array:
-    """Whether each sample counts and is right, with a first axis for the ks."""
-    ahead, ranked = Batch(backend, logits, labels).rank()
-    within = [ahead < min(k, logits.shape[-1]) for k in ks]
+    backend: Backend, batch: Batch, ks: tuple[int, ...], ignore_index: int | None
+) -> tuple[Array, Array]:
+    """Whether each sample counts and is right, with a first axis for the ks; and the mask."""
+    summary = batches.summarize(backend, batch, ignore_index, ("rank",))
+    within = [summary.rank < min(k, count_classes(summary)) for k in ks]
     stacked = within[0][None] if len(ks) == 1 else backend.xp.stack(within)
-    return numerics.combine_masks(stacked, numerics.combine_masks(ranked, mask))
-
-
-def _count(backend: Backend, hits: Array, dtype: Any = None) -> Array:
-    xp = backend.xp
-    return xp.sum(xp.reshape(hits, (hits.shape[0], math.prod(hits.shape[1:]))), axis=1, dtype=dtype)
-
-
-def count_hits(
-    backend: Backend, logits: Array, labels: Array, mask: Array, ks: tuple[int, ...]
-) -> Array:
-    """The correct samples for each k, then all samples."""
-    everyone = numerics.mask_or_ones(backend, labels, mask)[None]
-    return _count(backend, backend.xp.concat([_hits(backend, logits, labels, mask, ks), everyone]))
+    return numerics.combine_masks(stacked, summary.mask), summary.mask

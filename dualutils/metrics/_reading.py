@@ -7,9 +7,14 @@ import numpy as np
 from dualutils._core import labels as class_labels
 from dualutils._core import validation
 from dualutils._core.backends import framework_of
+from dualutils._core.logits import batches
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
 
+# How far from 1 a row of probabilities may add up. bfloat16 rounds each entry by up to 0.4%.
+PROBABILITY_SLACK = 0.01
 _SMALLEST_NORMAL_BITS = 1 << 23  # Of float32. XLA would flush the numbers below it to zero.
 
 
@@ -38,40 +43,48 @@ def keep_order(backend: Backend, given: Any, scores: Array) -> Array:
     return backend.adopt("scores", np.where(np.isnan(values), np.float32("nan"), keys), scores)
 
 
-def read_logits(
-    backend: Backend, logits: Array, labels: Array, mask: Array, given: Given
-) -> tuple[Array, Array, Array]:
-    """`(..., C)` logits, their class labels as index integers, and a mask of the labels' shape."""
-    logits = class_labels.classes_last(backend, logits, given.class_axis)
-    shape = validation.sample_shape(backend, logits)
-    if labels is not None and tuple(labels.shape) == tuple(logits.shape) and logits.shape[-1] > 1:
-        raise ValueError(
-            f"labels must have one value per sample, got the logits' shape, {tuple(logits.shape)}. "
-            "Expected logits with a score for every class, and integer labels that are not one-hot"
-        )
-    labels = class_labels.class_ids(backend, labels, shape, given.class_axis)
-    mask = spread_mask(backend, mask, shape, given.class_axis)
-    if logits.shape[-1] == 1:
+def dispatch_batch(given: Given, **others: Any) -> tuple[Backend, Batch, list[Any]]:
+    return batches.dispatch_logits(Batch(*given[:3]), **others)
+
+
+def read_keys(backend: Backend, logits: Array, given: Given) -> Array:
+    """`keep_order` of the dispatched `logits`, with the classes last. None if they will do."""
+    keys = logits if isinstance(logits, Summary) else keep_order(backend, given.scores, logits)
+    return None if keys is logits else class_labels.classes_last(backend, keys, given.class_axis)
+
+
+def read_logits(backend: Backend, arrays: Batch, given: Given) -> Batch:
+    """`batches.read` for a metric, which has no gradient."""
+    batch = batches.read(backend, arrays, Batch(*given[:3]), given.ignore_index, given.class_axis)
+    if count_classes(batch.logits) == 1:
         validation.warn_once(
             "one logit",
             "logits have one column, so there is only one class to predict. For a binary "
             "classifier's single logit z, pass the two columns (0, z)",
         )
-    classes = logits.shape[-1]
-    class_labels.require_known(backend, given.labels, classes, given.mask, given.ignore_index)
-    return logits, labels, mask
+    return batches.without_gradient(backend, batch)
 
 
-def spread_mask(backend: Backend, mask: Array, shape: tuple[int, ...], class_axis: int) -> Array:
-    if mask is not None and class_axis != -1 and mask.ndim > len(shape):
-        mask = class_labels.classes_last(backend, mask, class_axis, "mask")
-    return validation.sample_mask(backend, mask, shape)
+def summarize(
+    backend: Backend, batch: Batch, keys: Array, ignore_index: int | None, wanted: tuple[str, ...]
+) -> Any:
+    """`batches.summarize`, ranked by `keys` if there are any. None unless it `has_classes`."""
+    if not has_classes(batch):
+        return None
+    summary = batches.summarize(backend, batch, ignore_index, wanted)
+    if keys is None:
+        return summary
+    ranked = batches.summarize(
+        backend, batch._replace(logits=keys), ignore_index, ("predicted", "rank")
+    )
+    return summary._replace(predicted=ranked.predicted, rank=ranked.rank)
 
 
-def read_scores(
-    backend: Backend, scores: Array, labels: Array, mask: Array, given: Given
-) -> tuple[Array, Array, Array]:
+def read_scores(backend: Backend, arrays: Batch, given: Given) -> Batch:
     """As `read_logits`, or scores with a binary label each, in which case the shapes are equal."""
+    scores, labels, mask = arrays
+    if isinstance(scores, Summary):
+        return read_logits(backend, arrays, given)
     validation.require_real(backend, "scores", scores)
     validation.require_real(backend, "labels", labels)
     axis = given.class_axis
@@ -83,11 +96,16 @@ def read_scores(
     elif scores.ndim == labels.ndim + 1 and moved.shape[-1] == 1:
         scores = moved[..., 0]
     elif scores.ndim > labels.ndim or (scores.ndim == labels.ndim and 1 in labels.shape):
-        return read_logits(backend, scores, labels, mask, given)
+        return read_logits(backend, arrays, given)
     labels = validation.per_sample("labels", labels, tuple(scores.shape))
     mask = validation.sample_mask(backend, mask, tuple(scores.shape))
     check_binary_labels(backend, given)
-    return scores, comparable(backend, labels), mask
+    return Batch(backend.stop_gradient(scores), comparable(backend, labels), mask)
+
+
+def has_classes(batch: Batch) -> bool:
+    """Whether `read_scores` found logits, and not a score for each label."""
+    return isinstance(batch.logits, Summary) or batch.logits.ndim > batch.labels.ndim
 
 
 def comparable(backend: Backend, labels: Array) -> Array:

@@ -7,9 +7,11 @@ import numpy as np
 
 from dualutils._core import states
 from dualutils._core.dispatch import dispatch
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import FIELDS, Summary
+from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array
-from dualutils.metrics import _layout, _totals, _update
-from dualutils.metrics._batch import Batch
+from dualutils.metrics import _layout, _reading, _totals, _update
 from dualutils.metrics._totals import Slot, Totals
 
 
@@ -182,9 +184,10 @@ class Summed:
 
 
 class BuiltIn(Summed):
-    """A metric of logits and labels, whose terms share a `Batch` with the others'."""
+    """A metric of logits and labels, whose terms come from a summary that it shares."""
 
     _reads: ClassVar[_update.Reads] = "logits"
+    _fields: ClassVar[tuple[str, ...]] = FIELDS  # Those of the summary that its terms read.
 
     def update(  # type: ignore[override]
         self,
@@ -201,7 +204,7 @@ class BuiltIn(Summed):
 
         Args:
             state: From `init`, `update` or `merge`. It is left as it was.
-            logits: `(..., C)` scores.
+            logits: `(..., C)` scores, or their `logits.Summary`.
             labels: `(...)` integer classes.
             mask: Boolean, true for the samples that count, along the samples' leading axes.
             ignore_index: A label whose samples do not count, such as -100.
@@ -216,13 +219,14 @@ class BuiltIn(Summed):
     def terms(self, logits: Array, labels: Array) -> Mapping[str, Any]:
         """What each of the `(..., C)` `logits` and `(...)` `labels` adds to each total."""
         backend, (logits, labels) = dispatch(logits=logits, labels=labels)
-        return self._terms(Batch(backend, logits, labels))
+        batch = Batch(logits, labels, None)
+        return self._terms(backend, batch, _reading.summarize(backend, batch, None, None, FIELDS))
 
-    def _terms(self, batch: Batch) -> dict[str, Any]:
+    def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
         """`terms`, with every index in range, whatever a sample holds."""
         raise NotImplementedError
 
-    def _check(self, logits: Array, labels: Array) -> None:
+    def _check(self, batch: Batch) -> None:
         """Raise if the shapes of a batch do not suit the settings."""
 
 

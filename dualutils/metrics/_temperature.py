@@ -8,12 +8,14 @@ import numpy as np
 from dualutils._core import labels as class_labels
 from dualutils._core import numerics
 from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.logits import batches
+from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
 from dualutils.metrics import _calibration, _reading
-from dualutils.metrics._batch import Batch
 
 _WIDEST_SEARCH = 60.0  # In the temperature's logarithm.
+_FIELDS = ("log_prob", "sum_of_logits", "margin", "label")
 
 
 def fit_temperature(
@@ -51,8 +53,8 @@ def fit_temperature(
     ignore_index = class_labels.read_ignore_index(ignore_index)
     given = _reading.Given(logits, labels, mask, ignore_index, class_axis)
     backend, (logits, labels, mask) = dispatch(logits=logits, labels=labels, mask=mask)
-    batch = _reading.read_logits(backend, logits, labels, mask, given)
-    gaps, summary = _gaps(backend, *batch, ignore_index=ignore_index)
+    batch = _reading.read_logits(backend, Batch(logits, labels, mask), given)
+    gaps, summary = _gaps(backend, batch, ignore_index=ignore_index)
     samples, bad, wrong, distance = backend.to_numpy(summary).tolist()
     if not samples:
         raise ValueError("fit_temperature got no samples that count")
@@ -87,19 +89,15 @@ def fit_temperature(
 
 
 @formula()
-def _gaps(
-    backend: Backend, logits: Array, labels: Array, mask: Array, *, ignore_index: int | None
-) -> tuple[Array, Array]:
+def _gaps(backend: Backend, batch: Batch, *, ignore_index: int | None) -> tuple[Array, Array]:
     """Each logit less its label's, 0 in masked rows; and the sums that show if a fit exists."""
-    xp, batch = backend.xp, Batch(backend, logits, labels)
-    counted = class_labels.counted(labels, mask, ignore_index)
-    counted = numerics.mask_or_ones(backend, labels, counted)
-    gaps = backend.widen(batch.scores) - backend.widen(batch.at_label())
-    gaps = xp.where(counted[..., None], gaps, 0.0)
-    worst = xp.max(gaps, axis=-1)
-    sound = numerics.combine_masks(xp.isfinite(worst), batch.ids()[1])
-    counts = numerics.count_each(backend, [counted, counted & ~sound, worst > 0])
-    distance = xp.sum(xp.where(counted, batch.distance_from_probabilities(), 0.0))
+    xp, summary = backend.xp, batches.summarize(backend, batch, ignore_index, _FIELDS)
+    counted = numerics.mask_or_ones(backend, batch.labels, summary.mask)
+    logits, ids = backend.widen(batch.logits), summary.label.clip(None, batch.logits.shape[-1] - 1)
+    gaps = xp.where(counted[..., None], logits - backend.pick(logits, ids[..., None]), 0.0)
+    unsound = ~xp.isfinite(summary.log_prob)
+    counts = numerics.count_each(backend, [counted, unsound, summary.margin < 0])
+    distance = xp.sum(xp.where(counted, abs(summary.sum_of_logits - 1), 0.0))
     return gaps, xp.concat([xp.astype(counts, distance.dtype), distance[None]])
 
 

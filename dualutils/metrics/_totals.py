@@ -55,34 +55,62 @@ def zeros(slots: Sequence[Slot]) -> Totals:
     return Totals(tallies.zeros(counts) if counts else None, total, lost)
 
 
-def add(
-    backend: Backend,
-    totals: Totals,
-    terms: Sequence[tuple[Slot, Term]],
-    mask: Array,
-    replicas: Replicas,
-) -> Totals:
-    """Add a batch, given as a term for each slot in order. Positions must be in range."""
-    counts: list[Array] = []
-    sums: list[Array] = []
-    ones = None
-    for slot, (position, value) in terms:
-        if position is None:
-            flat = _sum_whole(backend, slot, _masked(backend, slot, value, mask, len(slot.shape)))
-        elif value is None:
-            if ones is None or ones.shape != position.shape:
-                ones = _masked(backend, slot, backend.xp.ones_like(position), mask, 0)
-            flat = _sum_by_position(backend, slot, position, ones)
+def of_batch(
+    backend: Backend, terms: Sequence[tuple[Slot, Term]], mask: Array, replicas: Replicas
+) -> tuple[Array, Array]:
+    """The counts and sums of a term for each slot, in order. Positions must be in range."""
+    counts = _sum_slots(backend, [pair for pair in terms if pair[0].exact], mask)
+    sums = _sum_slots(backend, [pair for pair in terms if not pair[0].exact], mask)
+    joined = _over_replicas(backend, [x for x in (counts, sums) if x is not None], replicas)
+    return None if counts is None else joined[0], None if sums is None else joined[-1]
+
+
+def _sum_slots(backend: Backend, terms: list[tuple[Slot, Term]], mask: Array) -> Array:
+    """The slots' entries, end to end. Neighbours of one form are stacked, to share launches."""
+    runs: list[list[tuple[Slot, Term]]] = []
+    for pair in terms:
+        if len(runs) > 0 and _can_stack(runs[-1][0], pair):
+            runs[-1].append(pair)
         else:
-            flat = _sum_by_position(backend, slot, position, _masked(backend, slot, value, mask, 0))
-        (counts if slot.exact else sums).append(flat)
-    joined = [x[0] if len(x) == 1 else backend.xp.concat(x) for x in (counts, sums) if len(x) > 0]
-    joined = _over_replicas(backend, joined, replicas)
+            runs.append([pair])
+    flats = [_sum_run(backend, run, mask) for run in runs]
+    return None if len(flats) == 0 else flats[0] if len(flats) == 1 else backend.xp.concat(flats)
+
+
+def _can_stack(first: tuple[Slot, Term], other: tuple[Slot, Term]) -> bool:
+    (slot, a), (other_slot, b) = first, other
+    if a.position is not None and b.position is not None:
+        return bool(slot.exact and a.position.shape == b.position.shape)
+    scalars = a.position is None and b.position is None and slot.shape == other_slot.shape == ()
+    return bool(scalars and a.value.shape == b.value.shape and a.value.dtype == b.value.dtype)
+
+
+def _sum_run(backend: Backend, run: list[tuple[Slot, Term]], mask: Array) -> Array:
+    xp, (slot, (position, value)) = backend.xp, run[0]
+    if position is None:
+        if len(run) > 1:
+            slot = Slot(slot.name, slot.exact, (len(run),))
+            value = xp.stack([term.value for _, term in run], axis=-1)
+        return _sum_whole(backend, slot, _masked(backend, slot, value, mask, len(slot.shape)))
+    if not slot.exact:
+        return _sum_by_position(backend, slot, position, _masked(backend, slot, value, mask, 0))
+    size, positions, values = 0, [], []
+    ones = xp.ones_like(position, dtype=xp.bool)
+    for each, term in run:
+        positions.append(term.position + size if size else term.position)
+        values.append(ones if term.value is None else term.value)
+        size += each.shape[0]
+    position, value = [xp.stack(x, axis=-1) for x in (positions, values)]
+    counted = _masked(backend, slot, value, mask, 1)
+    return _sum_by_position(backend, Slot(slot.name, True, (size,)), position, counted)
+
+
+def add(backend: Backend, totals: Totals, counts: Array, sums: Array) -> Totals:
     tally, total, lost = totals
     if tally is not None:
-        tally = tallies.add(backend, tally, joined[0])
+        tally = tallies.add(backend, tally, counts)
     if total is not None:
-        total, lost = _kahan_add(backend, total, joined[-1] + lost)
+        total, lost = _kahan_add(backend, total, sums + lost)
     return Totals(tally, total, lost)
 
 
@@ -140,7 +168,7 @@ def _kahan_add(backend: Backend, total: Array, step: Array) -> tuple[Array, Arra
 
     rounded = narrow(total + step)
     lost = narrow(step - (rounded - total))
-    return rounded, backend.xp.where(abs(lost) < math.inf, lost, 0.0)
+    return rounded, backend.xp.nan_to_num(lost, nan=0.0, posinf=0.0, neginf=0.0)
 
 
 @formula()

@@ -2,31 +2,34 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from dualutils._core import collectives, numerics, validation
 from dualutils._core import labels as class_labels
-from dualutils._core.backends import load_backend
 from dualutils._core.dispatch import dispatch, formula
+from dualutils._core.logits import batches
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import FIELDS, Summary
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, Replicas
-from dualutils.metrics import _reading, _totals
-from dualutils.metrics._batch import Batch
+from dualutils.metrics import _binary, _reading, _totals
 from dualutils.metrics._layout import SAMPLES
 from dualutils.metrics._totals import Slot, Term, Totals
 
-Reads = Literal["logits", "scores", "anything"]
+Reads = Literal["logits", "real or fake", "scores", "anything"]
+"""What a metric takes. Several that share a batch read it in the first of their ways."""
 
-_SMALL_BATCH = 2**14  # Logits.
+_WAYS: tuple[Reads, ...] = get_args(Reads)
 
 
 class Member(NamedTuple):
-    """A `Summed`. If it is `built_in`, its terms come from a `Batch` inside the formula."""
+    """A `Summed`. If it is `built_in`, its terms come from a summary inside the formula."""
 
     metric: Any
     slots: tuple[Slot, ...]
     reads: Reads
     built_in: bool
+    alone: bool = False  # An accuracy outside a collection, which adds only its `_kept` counts.
 
 
 def update(
@@ -43,45 +46,51 @@ def update(
     ignore_index = class_labels.read_ignore_index(ignore_index)
     given = _reading.Given(arrays[0], arrays[-1], mask, ignore_index, class_axis)
     needs = [member.reads for member in members]
-    reads = "logits" if "logits" in needs else "scores" if "scores" in needs else None
-    if reads is not None and len(arrays) != 2:
-        raise TypeError(f"update needs {reads} and labels, got {len(arrays)} arrays")
-    names = [f"batch[{i}]" for i in range(len(arrays))] if reads is None else [reads, "labels"]
-    named = {names[i]: arrays[i] for i in range(len(arrays))}
-    backend, values = dispatch(**named, mask=mask, state=totals)
-    batch, mask, totals = values[:-2], values[-2], values[-1]
-    replicas = collectives.find(backend, across, *batch)
+    reads = [way for way in _WAYS if way in needs][0]  # noqa: RUF015
+    if reads == "real or fake" and any([need != reads for need in needs]):  # noqa: C419
+        reads = "logits"
+    own = [type(member.metric).__name__ for member in members if not member.built_in]
+    if own and isinstance(arrays[0], Summary):
+        validation.refuse_summary(f"{own[0]}, a metric with terms of its own,")
 
-    keys = None
-    if reads == "logits":
-        keys = _reading.keep_order(backend, given.scores, batch[0])
-        keys = None if keys is batch[0] else class_labels.classes_last(backend, keys, class_axis)
-    if reads is not None:
-        read = _reading.read_logits if reads == "logits" else _reading.read_scores
-        batch[0], batch[1], mask = read(backend, batch[0], batch[1], mask, given)
+    shared = None
+    if reads == "anything":
+        named = {f"batch[{i}]": arrays[i] for i in range(len(arrays))}
+        backend, (*values, mask, totals) = dispatch(**named, mask=mask, state=totals)
+        values, mask = _read_anything(backend, values, mask, given)
     else:
-        batch, mask = _read_anything(backend, batch, mask, given)
-    for member in members:
-        if member.reads != "anything":
-            member.metric._check(batch[0], batch[1])
+        if len(arrays) != 2:
+            first = "scores" if reads == "scores" else "logits"
+            raise TypeError(f"update needs {first} and labels, got {len(arrays)} arrays")
+        backend, dispatched, (totals,) = _reading.dispatch_batch(given, state=totals)
+        keys = None
+        if reads == "logits":
+            batch = _reading.read_logits(backend, dispatched, given)
+            keys = _reading.read_keys(backend, dispatched.logits, given)
+        elif reads == "scores":
+            batch = _reading.read_scores(backend, dispatched, given)
+        else:
+            batch, ignore_index = _binary.read_batch(backend, dispatched, given), None
+        for member in members:
+            if member.reads != "anything":
+                member.metric._check(batch)
+        shared, (*values, mask) = (batch, keys), batches.arrays_of(batch)
 
     terms: list[list[Term] | None] = [None] * len(members)
-    if not all([member.built_in for member in members]):  # noqa: C419
-        batch, mask = _hide_skipped_labels(backend, batch, mask, ignore_index)
-        ignore_index = None
-        terms = [None if m.built_in else _own_terms(backend, m, batch, mask) for m in members]
+    if own:
+        values, mask = _hide_skipped_labels(backend, values, mask, ignore_index)
+        terms = [None if m.built_in else _own_terms(backend, m, values, mask) for m in members]
     # A user's metric stays out of the settings: it need not be hashable, nor constant.
-    plan = tuple([(m.metric if m.built_in else None, m.slots) for m in members])
-    shared = None if reads is None else (batch[0], batch[1], keys)
+    plan = tuple([m if m.built_in else m._replace(metric=None) for m in members])
     return _add(
         backend,
         totals,
-        shared,
+        shared if len(own) < len(members) else None,
         terms,
-        mask,
+        mask if own else None,
         plan=plan,
         ignore_index=ignore_index,
-        replicas=replicas,
+        replicas=collectives.find(backend, across, *values),
     )
 
 
@@ -89,45 +98,31 @@ def update(
 def _add(
     backend: Backend,
     totals: Totals,
-    shared: tuple[Array, Array, Array] | None,
+    shared: tuple[Batch, Array] | None,
     terms: list[Any],
     mask: Array,
     *,
-    plan: tuple[tuple[Any, tuple[Slot, ...]], ...],
+    plan: tuple[Member, ...],
     ignore_index: int | None,
     replicas: Replicas,
 ) -> Totals:
-    if shared is not None and replicas is None and all([x is None for x in terms]):  # noqa: C419
-        views = _small_host_views(backend, [*shared, mask, *totals])
-        if views is not None:
-            arguments: Any = Totals(*views[4:]), tuple(views[:3]), terms, views[3]
-            options: dict[str, Any] = {"plan": plan, "ignore_index": ignore_index, "replicas": None}
-            added = _add(load_backend("numpy"), *arguments, **options)
-            return Totals(*[None if x is None else backend.adopt("state", x) for x in added])
-    batch = None if shared is None else Batch(backend, *shared)
-    if batch is not None:
-        mask = class_labels.counted(batch.labels, mask, ignore_index)
+    if shared is not None:
+        batch, keys = shared
+        asked = [name for member in plan if member.built_in for name in member.metric._fields]
+        wanted = tuple([name for name in FIELDS if name in asked])
+        summary = _reading.summarize(backend, batch, keys, ignore_index, wanted)
+        mask = class_labels.counted(*batch[1:], ignore_index) if summary is None else summary.mask
     pairs = []
-    for i, (metric, slots) in enumerate(plan):
-        if metric is None:
-            pairs += [(slots[j], terms[i][j]) for j in range(len(slots))]
+    for i, member in enumerate(plan):
+        if member.built_in:
+            named = member.metric._terms(backend, batch, summary)
+            pairs += [(slot, _as_term(named[slot.name])) for slot in member.slots]
         else:
-            named = metric._terms(batch)
-            pairs += [(slot, _as_term(named[slot.name])) for slot in slots]
-    return _totals.add(backend, totals, pairs, mask, replicas)
-
-
-def _small_host_views(backend: Backend, arrays: list[Array]) -> list[Array] | None:
-    """NumPy views of another backend's arrays, if they are free and the first is small.
-
-    Such a batch costs what its hundred operations cost to call, and NumPy's cost less than half.
-    """
-    first = backend.peek(arrays[0])
-    if first is None or first is arrays[0] or first.size > _SMALL_BATCH:
-        return None
-    views = [first, *[None if x is None else backend.peek(x) for x in arrays[1:]]]
-    all_seen = all(view is not None or x is None for view, x in zip(views, arrays, strict=True))
-    return views if all_seen else None
+            pairs += [(member.slots[j], terms[i][j]) for j in range(len(member.slots))]
+    counts, sums = _totals.of_batch(backend, pairs, mask, replicas)
+    if plan[0].alone:
+        counts = plan[0].metric._kept(backend.xp, counts)
+    return _totals.add(backend, totals, counts, sums)
 
 
 def _as_term(term: Any) -> Term:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from dualutils._core import validation
 from dualutils._core.labels import read_ignore_index
+from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary
 from dualutils._core.types import Across, Array
 from dualutils.curriculum import CurriculumState, DataParameters
-from dualutils.curriculum._batches import Batch
 from dualutils.curriculum._parameters import NO_TABLES, PLAIN
 from dualutils.curriculum._step import run_step
 from dualutils.torch._stateful import StatefulModule
@@ -51,7 +52,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
 
     def forward(
         self,
-        logits: Tensor,
+        logits: Tensor | Summary,
         labels: Array,
         indices: Array = None,
         *,
@@ -62,14 +63,14 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
         """The loss of a batch, as from `DataParameters.step`. In training, the temperatures move.
 
         Args:
-            logits: `(..., C)` scores.
+            logits: `(..., C)` scores, or their summary.
             labels: `(...)` class ids, or soft targets of the logits' shape.
             indices: The position in the dataset of each sample, sequence or image.
             mask: True for the samples that count.
             batch_size: Under gradient accumulation, how many labels count in the whole batch.
             lr_scale: Multiplies the temperatures' learning rates in this step.
         """
-        batch = Batch(logits, labels, indices, mask)
+        batch = Batch(logits, labels, mask), indices
         options: dict[str, Any] = {
             "batch_size": batch_size,
             "label_smoothing": self.label_smoothing,
@@ -77,7 +78,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
             "class_axis": self.class_axis,
         }
         if not self.training:
-            return cast(Tensor, run_step(PLAIN, NO_TABLES, batch, **options)[0])
+            return cast(Tensor, run_step(PLAIN, NO_TABLES, *batch, **options)[0])
         self._require_across_in_a_job()
         settings = self.data_parameters
         if _is_vmapped():
@@ -86,11 +87,11 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
                 "under torch.vmap, CurriculumLoss uses its temperatures but cannot move them. To "
                 "learn them, also call it once on the whole batch's logits",
             )
-            return cast(Tensor, run_step(settings, self.state, batch, learn=False, **options)[0])
+            return cast(Tensor, run_step(settings, self.state, *batch, learn=False, **options)[0])
         loss, state = run_step(
             settings,
             self.state,
-            batch,
+            *batch,
             lr_scale=lr_scale,
             donate=True,
             across=self.across,

@@ -22,7 +22,8 @@ BATCH = _rng.normal(size=(8, 4)).astype("f"), _rng.integers(0, 4, 8), _rng.integ
 
 
 @pytest.mark.parametrize(("settings", "most"), [(ONE_TABLE, 31), (FOR_RUN, 61)], ids=["one", "run"])
-def test_how_many_operations_a_step_launches(gpu, settings, most):
+def test_how_many_operations_a_step_launches(gpu_with_kernel, settings, most):
+    gpu = gpu_with_kernel
     batch, criterion = [torch.tensor(x, device=gpu) for x in BATCH], CurriculumLoss(settings)
     batch[0].requires_grad_()
     assert len(costs(lambda: criterion(*batch)).launches) <= most

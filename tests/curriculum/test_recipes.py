@@ -147,8 +147,8 @@ def test_lr_scale_multiplies_both_rates(run):
 
 
 def test_new_rates_do_not_recompile_on_jax(monkeypatch):
-    traces, original = [], _formulas._clear_masked
-    monkeypatch.setattr(_formulas, "_clear_masked", lambda *x: traces.append(1) or original(*x))
+    traces, original = [], _formulas._penalties
+    monkeypatch.setattr(_formulas, "_penalties", lambda *x: traces.append(1) or original(*x))
     moved = []
     for rate in (0.1, 0.2, 0.3):
         curriculum = DataParameters(num_instances=77, instance_lr=rate, instance_decay=rate)
@@ -175,7 +175,7 @@ def test_per_sample_gradients(donate):
         assert_identical(state, START)
 
 
-@pytest.mark.parametrize("classes", [5, 2**14], ids=["plain", "fused"])
+@pytest.mark.parametrize("classes", [5, 2**14])
 @pytest.mark.slow
 def test_first_and_second_derivatives(classes):
     curriculum = DataParameters(num_instances=2, instance_init=2.0)

@@ -8,6 +8,8 @@ from torch import nn
 
 from dualutils.ema import EMA
 from dualutils.torch import ModelEMA, set_requires_grad
+from dualutils_torch import averaging
+from support.gpu import costs
 from support.runner import assert_close, assert_identical, snapshot
 
 
@@ -240,3 +242,17 @@ def test_set_requires_grad():
     with pytest.raises(TypeError, match="modules"):
         set_requires_grad([first, "second"], True)
     assert not first[0].weight.requires_grad
+
+
+@pytest.mark.parametrize(("limit", "launches"), [(2**26, 2), (250, 8)])
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_half_precision_takes_a_few_launches(gpu, monkeypatch, half, limit, launches):
+    monkeypatch.setattr(averaging, "_WIDENED_AT_ONCE", limit)
+    start = torch.randn(200, 5).to(half)
+    model = nn.ParameterList([row.to(gpu) for row in start.clone()])
+    ema = ModelEMA(model, 0.75)
+    with torch.no_grad():
+        for weight in model:
+            weight.mul_(2)
+    assert len(costs(lambda: ema.update(model)).launches) == launches
+    assert_close(torch.stack(list(ema.module)), start.float() * (2 - 0.75**2), rtol=1e-6, atol=0)

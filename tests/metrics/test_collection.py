@@ -18,7 +18,6 @@ from dualutils.metrics import (
     RealFakeAccuracy,
     Regression,
     TopKAccuracy,
-    _update,
 )
 from metrics.cases import CLASSES, assert_scores, evaluate, make_case, score
 from support.gpu import costs
@@ -48,17 +47,6 @@ def test_it_gives_what_its_members_give(run, name):
     assert list(found) == list(expected)
     assert_scores(found, expected)
     assert found["top1"] == found["accuracy"]
-
-
-@pytest.mark.parametrize("name", ["ties", "masked", "map"])
-def test_a_batch_too_large_for_numpy_s_shortcut(name):
-    case = make_case(name)
-    batch = [None if x is None else torch.tensor(np.concatenate([x] * 64)) for x in case[:3]]
-    assert batch[0].numel() > _update._SMALL_BATCH
-    found = evaluate(ALL, *batch[:2], mask=batch[2], **case.options)
-    expected = one_by_one(case)
-    assert_scores(found, {key: x for key, x in expected.items() if type(x) is float})
-    np.testing.assert_array_equal(found["confusion"], 64 * expected["confusion"])
 
 
 def test_under_inductor(inductor):
@@ -115,17 +103,16 @@ def test_bfloat16_gives_one_result_on_both_frameworks():
         np.testing.assert_array_equal(first[key], second[key])
 
 
-def test_the_work_is_shared(gpu):
+def test_the_work_is_shared(gpu_with_kernel):
     case = make_case("plain")
-    batch = [torch.tensor(x).to(gpu) for x in case[:2]]
+    batch = [torch.tensor(x).to(gpu_with_kernel) for x in case[:2]]
 
     def launches(metric):
         state = metric.init(like=batch[0])
         return costs(lambda: metric.update(state, *batch)).launches
 
     together = launches(ALL)
-    assert together.count("argmax") == 1
-    assert together.count("exp") == launches(Calibration()).count("exp")
+    assert together.count("summarize") == 1
     assert len(together) < 0.8 * sum(len(launches(metric)) for metric in MEMBERS.values())
 
 

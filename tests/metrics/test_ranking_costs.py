@@ -74,6 +74,7 @@ def test_inductor_keeps_the_rules(inductor):
     assert [each.tolist() for each in found] == [by_the_rules(x, k) for k in (2, 9)]
 
 
-def test_topk_accuracy_launches(gpu):
+def test_topk_accuracy_launches(gpu_with_kernel):
+    gpu = gpu_with_kernel
     logits, labels = torch.randn(8, 1000).to(gpu), torch.arange(8).to(gpu)
-    assert len(costs(lambda: du.metrics.topk_accuracy(logits, labels, (1, 5))).launches) <= 18
+    assert len(costs(lambda: du.metrics.topk_accuracy(logits, labels, (1, 5))).launches) <= 7

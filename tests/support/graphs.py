@@ -27,7 +27,7 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, operation, _types, arguments=(), options=None):
         options, writes = options or {}, operation._schema.is_mutable
         if writes:
-            targets = _on_device((arguments[:1], options))
+            targets = _on_device(options["out"] if "out" in options else (arguments[:1], options))
             self.overwritten += [(x.host, x.host.clone()) for x in targets]
         result = operation(*arguments, **options)
         if _on_device((arguments, result)) and not operation.is_view:

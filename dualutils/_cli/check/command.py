@@ -99,7 +99,14 @@ def _run(backend: str, cases: Sequence[Case], compiled: bool) -> Iterator[Row]:
     runnable = [case for case in cases if case.runs_on(backend)]
     for device, like in devices.items():
         yield from _rows(runnable, backend, backend, device, like)
-        if backend in FRAMEWORKS and (compiled or self_check_for(backend).is_accelerator(like)):
+        if backend not in FRAMEWORKS:
+            continue
+        for mode, forcing in self_check_for(backend).paths(like).items():
+            with forcing():
+                of_logits = [case for case in runnable if case.utility.startswith("logits.")]
+                rows = list(_rows(of_logits, backend, mode, device, like))
+            yield from rows
+        if compiled or self_check_for(backend).is_accelerator(like):
             for mode, variants in modes.cases_by_mode(backend, like, runnable).items():
                 yield from _rows(variants, backend, mode, device, like)
 

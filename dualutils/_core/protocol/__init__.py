@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, Protocol
 from numpy.typing import NDArray
 
 from dualutils._core.protocol.averaging import Averaging
-from dualutils._core.protocol.losses import Losses
+from dualutils._core.protocol.logits import Logits
 from dualutils._core.protocol.ranking import Ranking
 from dualutils._core.protocol.rows import Rows
+from dualutils._core.protocol.tables import Tables
 from dualutils._core.types import Across, Array, Kind, Replicas
 
 if TYPE_CHECKING:
     from dualutils._core.backends import BackendName
 
 
-class Backend(Averaging, Losses, Ranking, Rows, Protocol):
+class Backend(Averaging, Logits, Ranking, Rows, Tables, Protocol):
     @property
     def name(self) -> "BackendName": ...
 

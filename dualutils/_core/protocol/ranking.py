@@ -12,6 +12,3 @@ class Ranking(Protocol):
         An accelerator sorts a row only if all of it is asked for. The result is no view of a
         much larger array.
         """
-
-    def count_ahead(self, x: Array, index: Array, value: Array) -> Array:
-        """How many of `(..., C)` rank before `value`, which is at `index`; both are `(..., 1)`."""

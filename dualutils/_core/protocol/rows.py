@@ -16,9 +16,6 @@ class Rows(Protocol):
     def take_rows(self, table: Array, ids: Array) -> Array:
         """`table[ids]`, for 1-D `ids`."""
 
-    def put_rows(self, table: Array, ids: Array, rows: Array) -> Array:
-        """`table[ids] = rows`, in place if possible. Repeated ids must carry equal rows."""
-
     def add_rows(self, table: Array, ids: Array, rows: Array) -> Array:
         """`table[ids] += rows` with every repeat counted, in place if possible."""
 

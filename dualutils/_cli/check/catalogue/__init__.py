@@ -10,6 +10,7 @@ from dualutils._cli.check.catalogue import (
     ema,
     generative,
     imbalance,
+    logits,
     metrics,
     tokens,
     tools,
@@ -17,7 +18,7 @@ from dualutils._cli.check.catalogue import (
 
 
 def all_cases() -> list[Case]:
-    topics = [core, ema, metrics, curriculum, imbalance, tokens, generative, tools]
+    topics = [core, ema, logits, metrics, curriculum, imbalance, tokens, generative, tools]
     return [case for topic in topics for case in topic.cases(Inputs())]
 
 

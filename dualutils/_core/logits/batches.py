@@ -1,0 +1,162 @@
+"""Reading a batch of logits, or their summary, and getting the summary of either.
+
+A call uses `dispatch_logits` and then `read`. Its formula then uses `summarize`, with
+`ignore_index` as a setting, so that JAX runs all of it in one program.
+"""
+
+from typing import Any, NamedTuple
+
+from dualutils._core import labels as class_labels
+from dualutils._core import numerics, validation
+from dualutils._core.dispatch import dispatch
+from dualutils._core.logits.reference import Reference
+from dualutils._core.logits.summary import FIELDS, Summary, map_arrays
+from dualutils._core.protocol import Backend
+from dualutils._core.types import Array
+
+
+class Batch(NamedTuple):
+    """Once it is read, the classes are on the last axis, and a mask has the samples' shape."""
+
+    logits: Array  # Or their `Summary`.
+    labels: Array  # Class ids, or soft targets of the logits' shape.
+    mask: Array
+
+
+def sample_shape(batch: Batch) -> tuple[int, ...]:
+    if isinstance(batch.logits, Summary):
+        return tuple(batch.logits.label.shape)
+    return tuple(batch.logits.shape[:-1])
+
+
+def arrays_of(batch: Batch) -> tuple[Array, ...]:
+    """Its arrays, with one in the place of a summary."""
+    logits = batch.logits.log_prob if isinstance(batch.logits, Summary) else batch.logits
+    return logits, batch.labels, batch.mask
+
+
+def is_soft(batch: Batch) -> bool:
+    return len(batch.labels.shape) > len(sample_shape(batch))
+
+
+def dispatch_logits(given: Batch, **others: Any) -> tuple[Backend, Batch, list[Any]]:
+    """`dispatch` for a call that also takes a summary."""
+    summary = given.logits if isinstance(given.logits, Summary) else None
+    first = given.logits if summary is None else summary.log_prob
+    backend, arrays = dispatch(logits=first, labels=given.labels, mask=given.mask, **others)
+    if summary is not None and arrays[0] is not first:
+        summary = map_arrays(lambda x: dispatch(like=arrays[0], logits=x)[1][1], summary)
+    return backend, Batch(arrays[0] if summary is None else summary, *arrays[1:3]), arrays[3:]
+
+
+def read(
+    backend: Backend,
+    arrays: Batch,
+    given: Batch,
+    ignore_index: int | None,
+    class_axis: int,
+    *,
+    allow_soft: bool = False,
+) -> Batch:
+    """Check the dispatched `arrays`. `given` is what the caller passed, and may be on the host."""
+    logits, labels, mask = arrays
+    if isinstance(logits, Summary):
+        return _read_summary(backend, arrays, ignore_index, class_axis)
+    logits = class_labels.classes_last(backend, logits, class_axis)
+    shape = validation.sample_shape(backend, logits)
+    mask = read_mask(backend, mask, shape, class_axis)
+    if allow_soft and _are_soft(backend, arrays):
+        if ignore_index is not None:
+            raise ValueError("ignore_index needs integer labels; with soft targets, pass mask=")
+        return Batch(logits, class_labels.classes_last(backend, labels, class_axis, "labels"), mask)
+    if labels is not None and labels.shape == arrays.logits.shape and logits.shape[-1] > 1:
+        error = TypeError if backend.kind(labels) == "float" else ValueError
+        raise error(
+            f"labels must have one value per sample, got the logits' shape, {tuple(labels.shape)}. "
+            "Expected logits with a score for every class, and integer labels that are not one-hot"
+        )
+    labels = class_labels.class_ids(backend, labels, shape, class_axis)
+    class_labels.require_known(backend, given.labels, logits.shape[-1], given.mask, ignore_index)
+    return Batch(logits, labels, mask)
+
+
+def read_mask(backend: Backend, mask: Array, shape: tuple[int, ...], class_axis: int) -> Array:
+    """A mask of the samples' `shape`. It may come with an axis of 1 in place of the classes."""
+    if mask is not None and class_axis != -1 and mask.ndim > len(shape):
+        mask = class_labels.classes_last(backend, mask, class_axis, "mask")
+    return validation.sample_mask(backend, mask, shape)
+
+
+def _are_soft(backend: Backend, arrays: Batch) -> bool:
+    if arrays.labels is None or backend.kind(arrays.labels) != "float":
+        return False
+    if arrays.labels.shape != arrays.logits.shape and 0 not in arrays.labels.shape:
+        raise TypeError(
+            "labels must be integers, or soft targets of the logits' shape "
+            f"{tuple(arrays.logits.shape)}; got {arrays.labels.dtype} of shape "
+            f"{tuple(arrays.labels.shape)}"
+        )
+    return tuple(arrays.labels.shape) == tuple(arrays.logits.shape)
+
+
+def _read_summary(
+    backend: Backend, arrays: Batch, ignore_index: int | None, class_axis: int
+) -> Batch:
+    summary, labels, mask = arrays
+    shape = sample_shape(arrays)
+    if labels is not None and backend.kind(labels) == "float" and labels.ndim > len(shape):
+        validation.refuse_summary("a loss with soft labels")
+    labels = class_labels.class_ids(backend, labels, shape, class_axis)
+    mask = read_mask(backend, mask, shape, class_axis)
+    found, expected = backend.peek(labels), backend.peek(summary.label)
+    if found is not None and expected is not None and (differs := found != expected).any():
+        counted = class_labels.counted(labels, mask, ignore_index)
+        at = validation.first_unmasked(
+            backend, differs, numerics.combine_masks(summary.mask, counted)
+        )
+        if at is not None:
+            raise ValueError(
+                f"labels must be those that the summary was made with, but sample {at} has "
+                f"{found.reshape(-1)[at]}, and in the summary {expected.reshape(-1)[at]}"
+            )
+    return Batch(summary, labels, mask)
+
+
+def summarize(
+    backend: Backend,
+    batch: Batch,
+    ignore_index: int | None,
+    wanted: tuple[str, ...] = FIELDS,
+    temperature: Array = None,
+) -> Summary:
+    """The batch's summary, with at least the `wanted` fields. Its mask is None if all count."""
+    mask = class_labels.counted(batch.labels, batch.mask, ignore_index)
+    if isinstance(batch.logits, Summary):
+        mask = numerics.drop_if_all_true(backend, numerics.combine_masks(batch.logits.mask, mask))
+        return batch.logits._replace(mask=mask)
+    mask = None if mask is None else numerics.drop_if_all_true(backend, mask)
+    if temperature is not None:
+        xp = backend.xp
+        dtype = xp.float64 if batch.logits.dtype == xp.float64 else xp.float32
+        temperature = xp.astype(temperature, dtype, copy=False)
+    results = backend.summarize(
+        Reference(backend, wanted), batch.logits, batch.labels, mask, temperature
+    )
+    fixed = [None if x is None else backend.stop_gradient(x) for x in results[4:8]]
+    fields: Any = (*results[:4], *fixed, *results[8:12], mask, {batch.logits.shape[-1]: ()})
+    return Summary(*fields)
+
+
+def masks_a_summary(batch: Batch, ignore_index: int | None) -> bool:
+    """Whether `summarize` may leave something other than 0 in a masked row."""
+    return isinstance(batch.logits, Summary) and not (batch.mask is None and ignore_index is None)
+
+
+def without_gradient(backend: Backend, batch: Batch) -> Batch:
+    """The batch for a metric, which must keep no graph alive."""
+    logits = batch.logits
+    if isinstance(logits, Summary):
+        logits = map_arrays(backend.stop_gradient, logits)
+    else:
+        logits = backend.stop_gradient(logits)
+    return Batch(logits, batch.labels, batch.mask)

@@ -1,0 +1,6 @@
+"""One pass over the logits, for the loss and for everything that is measured beside it."""
+
+from dualutils._core.logits.summary import Summary
+from dualutils.logits._calls import cross_entropy, summarize, uses_kernel
+
+__all__ = ["Summary", "cross_entropy", "summarize", "uses_kernel"]
