@@ -66,13 +66,15 @@ def _in_blocks(function: Callable[..., Any], batch: Any) -> Any:
     The longest axis of samples is split as a mesh would split it, and each block takes a stretch
     from every part. So no block has to cross devices.
     """
-    shape, parts = batch[1].shape, jax.device_count()
-    if jax.default_backend() != "cpu" or batch[0].size <= _CACHED_LOGITS or not shape:
+    shape, size = batch[1].shape, batch[0].size
+    is_large = isinstance(size, int) and size > _CACHED_LOGITS  # An exported size is a symbol.
+    if jax.default_backend() != "cpu" or not is_large or not shape:
         return function(*batch)
     axis = int(np.argmax(shape))
-    parts = math.gcd(shape[axis], parts)
+    # A mesh may have any number of the devices, so long as that divides the axis.
+    parts = math.lcm(*[n for n in range(1, jax.device_count() + 1) if shape[axis] % n == 0])
     length = shape[axis] // parts
-    most = max(length * _CACHED_LOGITS // batch[0].size, 1)
+    most = max(length * _CACHED_LOGITS // size, 1)
     stretch = next(n for n in range(most, 0, -1) if length % n == 0)
 
     def split(x: Array) -> Array:
@@ -97,7 +99,7 @@ def _in_blocks(function: Callable[..., Any], batch: Any) -> Any:
     return jax.tree.map(join, lax.map(block, jnp.arange(length // stretch)))
 
 
-def block_size(logits: Array) -> None:
+def block_size(logits: Array, *others: Array) -> None:
     return None
 
 

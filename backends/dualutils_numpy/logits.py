@@ -26,7 +26,7 @@ def uses_kernel(logits: Any) -> bool:
     return False
 
 
-def block_size(logits: Any) -> int:
+def block_size(logits: Any, *others: Any) -> int:
     return 2**17
 
 

@@ -125,16 +125,20 @@ class _Summarize(torch.autograd.Function):
         return None, None, gradient, None, None, None
 
 
-def block_size(logits: Tensor) -> int | None:
-    if torch.compiler.is_compiling() or _is_recorded(logits):
+def block_size(logits: Tensor, *others: Tensor | None) -> int | None:
+    if torch.compiler.is_compiling() or any(map(_is_recorded, (logits, *others))):
         return None
     if logits.is_cpu:
         return _CACHED_LOGITS
     return max(logits.numel() // _MOST_BLOCKS, _SMALLEST_DEVICE_BLOCK)
 
 
-def _is_recorded(x: Tensor) -> bool:
-    return _is_transformed() or (x.requires_grad and torch.is_grad_enabled())
+def _is_recorded(x: Tensor | None) -> bool:
+    """Whether autograd or a vmap follows what is done with `x`. Neither allows `out=`."""
+    if x is None:
+        return False
+    is_batched = torch._C._functorch.is_legacy_batchedtensor(x)  # As for a vectorised Jacobian.
+    return is_batched or _is_transformed() or (x.requires_grad and torch.is_grad_enabled())
 
 
 def put(x: Tensor, ids: Tensor, value: float) -> Tensor:

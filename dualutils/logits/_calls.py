@@ -51,13 +51,17 @@ def summarize(
 @formula(per_sample=True)
 def _summarize(backend: Backend, batch: Batch, *, ignore_index: int | None) -> Summary:
     summary = batches.summarize(backend, batch, ignore_index)
+    if summary.mask is not None and batches.masks_a_summary(batch, ignore_index):
+        xp, mask = backend.xp, summary.mask
+        summary = map_arrays(lambda x: xp.where(mask, x, xp.zeros_like(x)), summary)
+    return _with_own_mask(backend, summary)
+
+
+def _with_own_mask(backend: Backend, summary: Summary) -> Summary:
+    """An array in the place of None, and never the caller's, who may write to that."""
     if summary.mask is None:
-        return summary._replace(mask=backend.xp.ones_like(summary.label, dtype=backend.xp.bool))
-    if batches.masks_a_summary(batch, ignore_index):
-        return map_arrays(
-            lambda x: backend.xp.where(summary.mask, x, backend.xp.zeros_like(x)), summary
-        )
-    return summary
+        return summary._replace(mask=numerics.mask_or_ones(backend, summary.label, None))
+    return summary._replace(mask=backend.copy(summary.mask))
 
 
 def cross_entropy(
@@ -127,8 +131,7 @@ def _cross_entropy(
     total = (losses if z_loss is None else losses + z_loss * summary.logsumexp**2).sum()
     if batch_size is None:
         batch_size = math.prod(losses.shape) if summary.mask is None else summary.mask.sum()
-    mask = numerics.mask_or_ones(backend, summary.label, summary.mask)
-    return total / loss.divisor(backend, batch_size, total), summary._replace(mask=mask)
+    return total / loss.divisor(backend, batch_size, total), _with_own_mask(backend, summary)
 
 
 def uses_kernel(logits: Array) -> bool:

@@ -75,6 +75,13 @@ def test_a_confident_row_keeps_its_gradient_in_bfloat16(autodiff, labels):
     autodiff.check(found, by_torch(logits, labels)[1], "bfloat16", rtol=2**-8, atol=0)
 
 
+@pytest.mark.parametrize("labels", [[[1]], np.float32([[[0.1, 0.9, 0]]])], ids=["hard", "soft"])
+def test_the_lowest_float_is_not_taken_for_minus_infinity(eager, labels):
+    logits = np.float32([[[np.finfo("f").min, 1, 2]]])
+    found, _ = cross_entropy(eager.array(logits), labels, label_smoothing=0.1)
+    eager.check(found, by_torch(logits, labels, label_smoothing=0.1)[0])
+
+
 def test_a_loss_over_nothing_is_zero(autodiff):
     batch = autodiff.array(LOGITS * np.nan), autodiff.array(np.full((3, 4), -100))
 

@@ -86,6 +86,12 @@ def test_no_device_gathers_the_logits(on_one_device, blocks, axis_type, spec):
     assert_close(found, on_one_device)
 
 
+def test_a_mesh_of_some_of_the_devices(blocks):
+    sharding = NamedSharding(jax.sharding.Mesh(jax.devices()[:3], "a"), P(None, "a"))
+    batch = jax.device_put((LOGITS, LABELS), sharding)
+    assert largest_float_message(jax.jit(step).lower(*batch).compile()) < SHAPE[-1]
+
+
 def test_a_gather_would_be_seen():
     mesh = jax.make_mesh((4,), ("a",), axis_types=(jax.sharding.AxisType.Auto,))
     logits = jax.device_put(LOGITS, NamedSharding(mesh, P("a")))

@@ -105,7 +105,7 @@ def test_only_four_fields_have_gradients():
 def test_blocks_change_nothing(eager, monkeypatch, shape, size):
     monkeypatch.setattr(dualutils_torch.logits, "_CACHED_LOGITS", size)
     monkeypatch.setattr(dualutils_jax.logits, "_CACHED_LOGITS", size)
-    monkeypatch.setattr(dualutils_numpy, "block_size", lambda _: size)
+    monkeypatch.setattr(dualutils_numpy, "block_size", lambda *_: size)
     rng = np.random.default_rng(size)
     logits, labels = np.float32(rng.integers(0, 6, shape)), rng.integers(0, 5, shape[:-1])
     mask, weights = rng.random(labels.shape) < 0.8, draw_weights(labels)
@@ -153,6 +153,32 @@ def test_second_derivatives_forward_mode_and_vmap():
     loss = weighted(masked(z, labels, mask), torch.tensor(weights))
     (gradient,) = torch.autograd.grad(loss, z, create_graph=True)
     assert_close(torch.autograd.grad(gradient, z, torch.tensor(direction))[0], second)
+
+
+def test_a_vectorised_jacobian():
+    logits, labels = torch.randn(4, 9), torch.arange(4)
+    jacobians = [
+        torch.autograd.functional.jacobian(lambda z: summarize(z, labels)[:4], logits, vectorize=x)
+        for x in (True, False)
+    ]
+    assert_close(*jacobians)
+
+
+def test_jax_exports_any_batch_size_and_needs_no_rank_promotion():
+    (rows,) = jax.export.symbolic_shape("rows")
+    shapes = jax.ShapeDtypeStruct((rows, 5), "float32"), jax.ShapeDtypeStruct((rows,), "int32")
+    with jax.numpy_rank_promotion("raise"):
+        exported = jax.export.export(jax.jit(summarize))(*shapes)
+    logits, labels = (x[0] for x in TRAPS["short rows"][:2])
+    assert_summary(exported.call(logits, np.int32(labels)), logits, labels)
+
+
+def test_a_summary_outlives_the_buffers_that_it_came_from():
+    for array in (np.array, torch.tensor):
+        labels, mask = array([1, 2]), array([True, False])
+        summaries = [summarize(np.eye(2, 3), labels, mask=x) for x in (None, mask)]
+        labels[:], mask[:] = 0, False
+        assert (summaries[0].label.tolist(), summaries[1].mask.tolist()) == ([1, 2], [True, False])
 
 
 def test_a_summary_is_a_tree_of_the_labels_shape(tmp_path):

@@ -26,7 +26,8 @@ def start_driver() -> None:
 def tiling(classes: int) -> dict[str, int]:
     """A long row is read in tiles, and short ones share a tile."""
     columns = min(triton.next_power_of_2(classes), _TILE)
-    return {"ROWS": min(_TILE // columns, _MOST_ROWS), "COLUMNS": columns}
+    # Each row has its own sums, so a tile of several is smaller, or they would not fit registers.
+    return {"ROWS": max(min(_TILE // 4 // columns, _MOST_ROWS), 1), "COLUMNS": columns}
 
 
 def _as_grid(logits: Tensor) -> Tensor:

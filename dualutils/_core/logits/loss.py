@@ -79,10 +79,10 @@ def _with_soft_targets(
     gaps = gaps if temperature is None else gaps / temperature[..., None]
     # The logsumexp less the top logit: exact in value, however large the logits are.
     log_total = summary.logsumexp - backend.stop_gradient(summary.logsumexp) - xp.log(confidence)
-    # The floor keeps a class that is ruled out by -inf, and has no weight, from adding NaN.
-    floor, weight = -float(xp.finfo(gaps.dtype).max), targets.sum(-1)
-    losses = weight * log_total - (targets * gaps.clip(floor, None)).sum(-1)
-    losses = xp.where(losses > -floor * 1e-20, math.inf, losses)  # Such a class had weight.
+    # A class that is ruled out by -inf adds nothing if it has no weight, and not NaN.
+    gaps = xp.where((gaps == -math.inf) & (targets == 0), 0.0, gaps)
+    weight = targets.sum(-1)
+    losses = weight * log_total - (targets * gaps).sum(-1)
     return losses, backend.stop_gradient(weight), summary
 
 

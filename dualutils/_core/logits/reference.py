@@ -90,13 +90,15 @@ class Reference:
         top = xp.max(backend.stop_gradient(x), axis=-1, keepdims=True)
         if "sum_of_logits" in wanted:
             sums["logits"] = x.sum(-1)
-        bits = _bits(backend, scratch, x, top, scale)
+        # The top comes off before anything else, or logits near 1,000 lose their last digits.
+        gaps = scratch.run("first", xp.subtract, x, top)
+        if "mean_log_prob" in wanted:
+            sums["gaps"] = gaps.sum(-1)
+        bits = _to_bits(backend, scratch, gaps, scale)
         odds = scratch.run("second", xp.exp2, bits)
         sums.update(top=top[..., 0], total=odds.sum(-1))
         if "sum_of_squares" in wanted:
             sums["length"] = xp.linalg.vector_norm(odds, axis=-1)
-        if "mean_log_prob" in wanted:
-            sums["bits"] = bits.sum(-1)
         if "entropy" in wanted:
             bits = scratch.run("first", xp.maximum, bits, xp.full_like(top, _FLOOR))
             bits *= odds
@@ -129,7 +131,7 @@ class Reference:
             None if m is None else m / classes,
         ]
         columns = [None if x is None else x[..., None] for x in columns]
-        size = backend.block_size(logits)
+        size = backend.block_size(logits, *upstream)
         scratch = Scratch(backend, size is not None)
         if size is None:
             return xp.astype(_gradient(backend, scratch, logits, *columns), logits.dtype)
@@ -148,9 +150,7 @@ def _scale(temperature: Array) -> Array:
     return (1 / _LN2) / temperature
 
 
-def _bits(backend: Backend, scratch: Scratch, x: Array, top: Array, scale: Array) -> Array:
-    # The top comes off before anything else, or logits near 1,000 lose their last digits.
-    gaps = scratch.run("first", backend.xp.subtract, x, top)
+def _to_bits(backend: Backend, scratch: Scratch, gaps: Array, scale: Array) -> Array:
     if scale is not None:
         return scratch.run("first", backend.xp.multiply, gaps, scale)
     gaps *= 1 / _LN2
@@ -192,7 +192,8 @@ def _best_other(backend: Backend, scratch: Scratch, x: Array, ids: Array) -> tup
             return best, rival
     best = xp.max(xp.where(others == others, others, lowest), axis=-1, keepdims=True)
     matches = backend.put(scratch.run("first", xp.equal, x, best, dtype=dtype), ids, 0)
-    matches *= xp.arange(classes, 0, -1, dtype=dtype, device=backend.device(x))
+    falling = xp.arange(classes, 0, -1, dtype=dtype, device=backend.device(x))
+    matches *= xp.broadcast_to(falling, x.shape)
     return best[..., 0], classes - xp.max(matches, axis=-1)
 
 
@@ -214,7 +215,7 @@ def _formulas(
         "log_prob": lambda: in_nats(at_label - sums["top"]) - log_total,
         "logsumexp": lambda: in_nats(sums["top"]) + log_total,
         "entropy": lambda: log_total - sums["weighted"] / total * _LN2,
-        "mean_log_prob": lambda: sums["bits"] * (_LN2 / classes) - log_total,
+        "mean_log_prob": lambda: in_nats(sums["gaps"] / classes) - log_total,
         "confidence": lambda: xp.reciprocal(total),
         "sum_of_squares": lambda: xp.square(sums["length"] / total),
         "sum_of_logits": lambda: sums["logits"],
@@ -222,7 +223,7 @@ def _formulas(
         "predicted": lambda: xp.where(rank == 0, ids, rival),
         "rank": lambda: rank,
         "rival": lambda: rival,
-        "label": lambda: ids,
+        "label": lambda: backend.copy(ids),
     }
 
 
@@ -236,7 +237,7 @@ def _per_logit(backend: Backend, upstream: Array, live: Array, temperature: Arra
 def _gradient(backend: Backend, scratch: Scratch, logits: Array, *columns: Array) -> Array:
     xp, (ids, finite, top, scale, at_label, per_odds, per_bit, everywhere) = backend.xp, columns
     x = numerics.where_valid(backend, finite, scratch.widen("first", logits), 0.0)
-    bits = _bits(backend, scratch, x, top, scale)
+    bits = _to_bits(backend, scratch, scratch.run("first", xp.subtract, x, top), scale)
     if per_bit is not None:
         factor = scratch.run("second", xp.maximum, bits, xp.full_like(top, _FLOOR))
         factor = scratch.run("second", xp.multiply, factor, per_bit)

@@ -31,10 +31,11 @@ class Logits(Protocol):
     def uses_kernel(self, logits: Array) -> bool:
         """Whether `summarize` would run a kernel. Raises if one is forced, and cannot run."""
 
-    def block_size(self, logits: Array) -> int | None:
+    def block_size(self, logits: Array, *others: Array) -> int | None:
         """About how many logits the reference should take at a time, writing with `out=`.
 
         None for all of them at once, in operations that can be compiled and differentiated.
+        `others` are the upstream gradients, if any.
         """
 
     def pick(self, x: Array, ids: Array) -> Array:

@@ -38,7 +38,7 @@ def cases(data: Inputs) -> Iterator[Case]:
     long[0, :, :5000] = -np.inf
     labels = 5000 + data.below(_LONG_ROW - 5000, 2, 2)
     yield Case(
-        "logits.summarize", lambda z, y: summarize(z[:, :-1], y, None), (long + 1000, labels)
+        "logits.summarize", lambda z, y: summarize(z[:, :-1], y, None)[:5], (long + 1000, labels)
     )
 
     def in_half(logits: Array, labels: Array) -> Tree:
