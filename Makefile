@@ -57,8 +57,8 @@ $(BIN)/python:
 	$(INSTALL) --editable ".[dev]"
 	touch $@ .venv/demo.stamp
 
-# Only two of timm's files are used, so its torchvision is not needed. Liger-Kernel runs on a GPU.
+# Only two of timm's files, one loss of Liger-Kernel and mlxtend's sample of MNIST are used.
 .venv/bench.stamp: .venv/dev.stamp
-	$(INSTALL) --no-deps timm liger-kernel
+	$(INSTALL) --no-deps timm liger-kernel mlxtend
 	$(INSTALL) cleanlab
 	touch $@

@@ -34,7 +34,9 @@ def curriculum_step(
     logits, labels, indices = inputs(backend, device, instances, size)
     curriculum = du.curriculum.DataParameters.for_run(instances, batch_size=size, epochs=90)
     if by_class:
-        curriculum = du.curriculum.DataParameters(num_classes=CLASSES, num_instances=instances)
+        curriculum = du.curriculum.DataParameters(
+            num_classes=CLASSES, num_instances=instances, instance_lr=0.1
+        )
     state = curriculum.init(like=logits)
 
     def loss_of(logits: Any, state: Any, labels: Any, indices: Any) -> Any:

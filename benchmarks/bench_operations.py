@@ -123,7 +123,7 @@ def rows(_device: str) -> Iterator[Row]:
             limit=18,
         )
 
-        curriculum = du.curriculum.DataParameters(num_instances=INSTANCES)
+        curriculum = du.curriculum.DataParameters(num_instances=INSTANCES, instance_lr=0.1)
         tables, learning = curriculum.init(like=logits), logits.clone().requires_grad_()
 
         def step() -> Tensor:
@@ -144,7 +144,6 @@ def rows(_device: str) -> Iterator[Row]:
             lambda: untuned.step(guarded, learning, labels, indices, donate=True),
             "plain cross-entropy",
             plain,
-            limit=44,
         )
 
         fds = du.imbalance.FDS(range(BINS + 1), du.imbalance.kernel_window())

@@ -26,7 +26,7 @@ import resnet
 from harness import Call, Row, measure, place, timm_file
 
 BATCH, CLASSES, INSTANCES, SIDE, DECAY = 64, 1000, 1_281_167, 32, 0.999
-CURRICULUM = du.curriculum.DataParameters(num_instances=INSTANCES)
+CURRICULUM = du.curriculum.DataParameters(num_instances=INSTANCES, instance_lr=0.1)
 METRICS = du.metrics.Collection(
     top=du.metrics.TopKAccuracy((1, 5)),
     classes=du.metrics.Classification(CLASSES),

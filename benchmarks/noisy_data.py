@@ -97,6 +97,12 @@ def augmentation(rng: Generator) -> Data:
     return Data(x[:TRAIN_SIZE], y[:TRAIN_SIZE], x[TRAIN_SIZE:], y[TRAIN_SIZE:], 10, shift=2)
 
 
+def scarce(rng: Generator) -> Data:
+    """Twenty classes of three clusters, with too few samples to get more than half right."""
+    centres, cluster = rng.normal(0, 0.55, (60, 32)), rng.integers(0, 60, GENERATED)
+    return split(centres[cluster] + rng.normal(size=(GENERATED, 32)), cluster % 20, rng)
+
+
 def teacher(rng: Generator) -> Data:
     """The choices of a random network among five classes, with no gap between them."""
     x = rng.normal(size=(4096, 12))
@@ -125,7 +131,7 @@ def _by_name(*makers: Callable[[Generator], Data]) -> dict[str, Callable[[Genera
 
 TUNED_ON = _by_name(
     *(digits, mnist, breast_cancer, clusters, long_tail, abalone, spirals),
-    *(many_clusters, rare_class, augmentation),
+    *(many_clusters, rare_class, augmentation, scarce),
 )
 UNSEEN = _by_name(teacher, topics, waveforms)
 """These took no part in choosing the rule. Keep it so."""

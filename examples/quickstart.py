@@ -34,6 +34,7 @@ Batches = Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]
 
 class Run(NamedTuple):
     path: str
+    tables: Any
     losses: list[Any]
     verdict: dict[str, np.ndarray]
     test_logits: Any
@@ -46,7 +47,7 @@ def path_of(logits: Any) -> str:
 
 
 def train_torch(
-    curriculum: du.curriculum.DataParameters, weights: Weights, batches: Batches, test: np.ndarray
+    curriculum: du.curriculum.Curriculum, weights: Weights, batches: Batches, test: np.ndarray
 ) -> Run:
     layers = [torch.nn.Linear(*kernel.shape) for kernel, _ in weights]
     for layer, (kernel, bias) in zip(layers, weights, strict=True):
@@ -71,11 +72,11 @@ def train_torch(
 
     images = torch.from_numpy(test).to(device)
     averaged = torch.func.functional_call(model, ema.average, images)
-    return Run(path_of(averaged), losses, AUDIT.compute(audit), model(images), averaged)
+    return Run(path_of(averaged), tables, losses, AUDIT.compute(audit), model(images), averaged)
 
 
 def train_flax(
-    curriculum: du.curriculum.DataParameters, weights: Weights, batches: Batches, test: np.ndarray
+    curriculum: du.curriculum.Curriculum, weights: Weights, batches: Batches, test: np.ndarray
 ) -> Run:
     layers = [linen.Dense(width) for width in WIDTHS[1:]]
     model = linen.Sequential([layers[0], linen.relu, layers[1], linen.relu, layers[2]])
@@ -103,9 +104,11 @@ def train_flax(
         state, loss = step(state, *batch)
         losses.append(loss)
 
-    params, _, _, audit, ema = state
+    params, _, tables, audit, ema = state
     averaged = model.apply(ema.average, test)
-    return Run(path_of(averaged), losses, AUDIT.compute(audit), model.apply(params, test), averaged)
+    return Run(
+        path_of(averaged), tables, losses, AUDIT.compute(audit), model.apply(params, test), averaged
+    )
 
 
 class Digits:
@@ -171,6 +174,18 @@ def show_suspects(verdict: dict[str, np.ndarray], digits: Digits, path: Path) ->
     print(f"The worst 40 are drawn in {path}")
 
 
+def show_curriculum(result: dict[str, Any], digits: Digits, path: Path) -> None:
+    left_out, share = result["left_out"], result["wrong_share"]
+    print(f"The curriculum estimated that {share:.0%} of the labels are wrong.")
+    if result["began"] is not None:
+        print(
+            f"  From epoch {result['began']:.0f} it left samples out: in the end {len(left_out)}, "
+            f"of which {digits.is_wrong[left_out].sum()} were wrong."
+        )
+    du.plot.curriculum(result).figure.savefig(path)
+    print(f"Its course is drawn in {path}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
@@ -202,7 +217,10 @@ def main() -> None:
             runs[method, backend] = train(curriculum, weights, shown, digits.test_images)
 
     print_report(runs, digits)
-    show_suspects(runs["curriculum", "torch"].verdict, digits, arguments.picture)
+    run = runs["curriculum", "torch"]
+    show_suspects(run.verdict, digits, arguments.picture)
+    course = arguments.picture.with_name("curriculum.png")
+    show_curriculum(methods["curriculum"].compute(run.tables), digits, course)
 
 
 if __name__ == "__main__":

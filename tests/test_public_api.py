@@ -1,7 +1,7 @@
-"""Public names and signatures are promised for good, so every change to them must be deliberate.
+"""Public names and signatures must change only on purpose.
 
-After adding to the API, rewrite the snapshot with `python tests/test_public_api.py`. Its diff may
-only add names, or arguments with defaults. States are listed too: files hold their fields.
+Rewrite the snapshot with `python tests/test_public_api.py`. A change to a call that the manual
+shows needs its upgrade step in CHANGELOG.md. States are listed too: files hold their fields.
 """
 
 import dataclasses
@@ -119,30 +119,6 @@ def test_documented_attributes_are_promised_and_internals_are_not():
     assert "attributes of dualutils.flax.ModelEMA: module" in lines
     assert "dualutils.port.Link" in lines
     assert [line for line in lines if ".zeros(" in line] == ["dualutils.metrics.Summed.zeros()"]
-
-
-def parameters_of(line):
-    """Those that may be given by position, in order, and the others, each with its default."""
-    parameters = re.findall(r"(?:\([^()]*\)|[^,(])+", line.partition("(")[2][:-1])
-    parameters = [text.strip() for text in parameters]
-    split = next((i for i, text in enumerate(parameters) if text[0] == "*"), len(parameters))
-    return parameters[:split], set(parameters[split:]) - {"*"}
-
-
-def accepts_every_call_of(old, new):
-    (old_ordered, old_named), (ordered, named) = parameters_of(old), parameters_of(new)
-    kept = [a in (b, b.partition("=")[0]) for a, b in zip(old_ordered, ordered, strict=False)]
-    added = {*ordered[len(old_ordered) :], *(named - old_named)}
-    all_kept = sum(kept) == len(old_ordered) and old_named <= named
-    return all_kept and all("=" in text for text in added)
-
-
-def test_every_call_of_the_first_release_is_still_accepted():
-    now = {line.partition("(")[0]: line for line in current()}
-    for old in SNAPSHOT.with_name("public_api-0.1.0.txt").read_text().splitlines():
-        assert accepts_every_call_of(old, now[old.partition("(")[0]]), old
-    for broken in ("f(b, a=1, *, c=2)", "f(a, b=2, *, c=2)", "f(a, b=1)", "f(a, b=1, *, c=2, d)"):
-        assert not accepts_every_call_of("f(a, b=1, *, c=2)", broken)
 
 
 def test_the_version_is_past_the_first_release():

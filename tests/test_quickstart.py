@@ -1,5 +1,7 @@
 """The demo keeps its promises, at its full size."""
 
+import re
+
 import pytest
 from PIL import Image
 
@@ -26,7 +28,11 @@ def test_curriculum_beats_wrong_labels_on_both_backends(tmp_path):
     assert min(figures("curriculum", "  rightly relabelled")) >= 0.9 * max(suspects)
     for method in ("plain", "curriculum"):
         assert figures(method, "loss gap, first 20 steps")[0] <= 1e-4
-    assert Image.open(tmp_path / "outputs" / "mislabelled.png").convert("L").entropy() > 1
+    assert 30 <= int(re.search(r"estimated that (\d+)%", output)[1]) <= 50
+    left_out, wrong = map(int, re.search(r"in the end (\d+), of which (\d+)", output).groups())
+    assert wrong >= 0.9 * max(left_out, 512)
+    for name in ("mislabelled", "curriculum"):
+        assert Image.open(tmp_path / "outputs" / f"{name}.png").convert("L").entropy() > 1
 
 
 def test_a_short_run_through_the_kernels_follows_jax(kernel, tmp_path):

@@ -7,11 +7,15 @@ from jax import Array
 
 from dualutils_jax.rows import take_rows
 
-__all__ = ["descend_rows", "host_views", "max_rows"]
+__all__ = ["descend_rows", "host_views", "max_rows", "review_epoch"]
 
 
 def host_views(values: list[Any]) -> None:
     return None
+
+
+def review_epoch(tables: Any, numbers: Any) -> bool:
+    return False
 
 
 def max_rows(table: Array, ids: Array, rows: Array) -> Array:

@@ -7,11 +7,15 @@ import numpy as np
 from dualutils_numpy.arrays import writable
 from dualutils_numpy.rows import combine_rows
 
-__all__ = ["descend_rows", "host_views", "max_rows"]
+__all__ = ["descend_rows", "host_views", "max_rows", "review_epoch"]
 
 
 def host_views(values: list[Any]) -> None:
     return None
+
+
+def review_epoch(tables: Any, numbers: Any) -> bool:
+    return False
 
 
 def max_rows(table: Any, ids: Any, rows: Any) -> Any:

@@ -1,15 +1,17 @@
 """Per-sample tables; `dualutils._core.protocol.tables` has the hooks."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dualutils_torch.arrays import can_branch_on
+from dualutils_torch.logits import uses_kernel
 from dualutils_torch.rows import add_rows
 from dualutils_torch.versions import write_back
 
-__all__ = ["descend_rows", "host_views", "max_rows"]
+__all__ = ["descend_rows", "host_views", "max_rows", "review_epoch"]
 
 _NUMPY_DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool, torch.float64)
 
@@ -19,6 +21,16 @@ def host_views(values: list[Any]) -> list[Any] | None:
         if isinstance(x, Tensor) and not (can_branch_on(x) and x.dtype in _NUMPY_DTYPES):
             return None
     return [x.numpy(force=True) if isinstance(x, Tensor) else x for x in values]
+
+
+def review_epoch(tables: Sequence[Tensor], numbers: Sequence[float]) -> bool:
+    # A compiler fuses the reference by itself.
+    if torch.compiler.is_compiling() or not uses_kernel(tables[0]):
+        return False
+    if not all(x.is_contiguous() and x.dtype == torch.float32 for x in tables):
+        return False
+    torch.ops.dualutils.review_epoch(*tables, [float(x) for x in numbers])
+    return True
 
 
 def max_rows(table: Tensor, ids: Tensor, rows: Tensor) -> Tensor:

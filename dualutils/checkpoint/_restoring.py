@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils._core import trees
+from dualutils._core import trees, upgrades
+from dualutils._core.arrays import to_numpy
+from dualutils._core.backends import is_array
 from dualutils._core.storage import owner_of, storage, storage_if_installed
 from dualutils._core.types import Array, Tree
 from dualutils.checkpoint import _dtypes
@@ -57,7 +59,7 @@ class Restorer:
         self, saved: Tree, like: Tree, opened: trees.Opened, path: trees.Path
     ) -> Tree:
         keys, templates, rebuild = opened
-        children = trees.added_defaults(like) | self._children(saved, path)
+        children = trees.added_defaults(like) | self._upgraded(self._children(saved, path), keys)
         # An older file has no static fields, so each that is missing stays as it is in `like`.
         static = {
             name: _in_class_of(pattern, self._fill(children.pop(name)))
@@ -75,6 +77,16 @@ class Restorer:
         if static:
             restored = trees.with_fields(restored, static)
         return self._with_versions(restored, saved)
+
+    def _upgraded(self, children: dict[Any, Tree], keys: list[Any]) -> dict[Any, Tree]:
+        """`children`, with today's fields in the place of those that an earlier release stored."""
+        for prefix, upgrade in upgrades.find(children, keys):
+            old = {x: self._as_saved(children.pop(prefix + x, None)) for x in upgrade.old}
+            is_variable = isinstance(old[upgrade.old[0]], dict)  # As NNX holds its arrays.
+            old = {name: x["value"] if is_variable and x else x for name, x in old.items()}
+            new = upgrade.convert({k: to_numpy(x) if is_array(x) else x for k, x in old.items()})
+            children |= {prefix + k: {"value": x} if is_variable else x for k, x in new.items()}
+        return children
 
     def _as_saved(self, saved: Tree) -> Tree:
         # All reads come first: each empties the processor's caches, and JAX is slow without them.
@@ -128,6 +140,8 @@ class Restorer:
         if isinstance(saved, StoredArray):
             if saved.shape == shape and key_impl in (None, saved.key_impl):
                 values = _cast_exactly(self._read(saved), dtype)
+        elif isinstance(saved, np.ndarray) and saved.shape == shape:
+            values = _cast_exactly(saved, dtype)
         elif isinstance(saved, (int, float)) and shape == ():
             values = _number_as(saved, dtype)
         if values is None:

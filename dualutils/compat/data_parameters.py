@@ -14,7 +14,7 @@ from dualutils.compat import _imports, _script_logger, _torch
 from dualutils.compat._labels import as_class_ids
 from dualutils.compat._meters import AverageMeter
 from dualutils.compat._script_logger import ScriptLogger
-from dualutils.curriculum._formulas import penalty, total_temperature
+from dualutils.curriculum._temperatures import penalty, total_temperature
 
 __all__ = [
     "AverageMeter",
@@ -173,6 +173,7 @@ def get_class_inst_data_params_n_optimizer(
     settings = du.curriculum.DataParameters(
         num_classes=nr_classes,
         num_instances=nr_instances,
+        instance_lr=0.0,  # Only `init` is used.
         class_init=args.init_class_param,
         instance_init=args.init_inst_param,
         bounds=None,

@@ -24,7 +24,10 @@ from dualutils.curriculum import _batches
 _MAX_CLASSES = 2**20
 _LEVELS = 2**11 - 1
 _NO_CHOICE = -1
-_READ = ("log_prob", "margin", "label", "rival")
+_READ = ("log_prob", "confidence", "margin", "label", "rival")
+_RULED_OUT = -16.0  # The log probability that stands for -inf: that of float32's last digit.
+_PRIOR_SHARE = 0.75  # All of it would clear a rare label that the model confidently contradicts.
+_ALWAYS_LISTED = 0.03
 
 
 class AuditState(NamedTuple):
@@ -89,7 +92,7 @@ class LabelAudit:
         donate: bool = False,
         across: Across = None,
     ) -> AuditState:
-        """Record a batch. A row whose loss or margin is not finite is left out.
+        """Record a batch. A row that holds NaN or +inf is left out.
 
         Args:
             state: From `init`, `update` or `merge`.
@@ -153,25 +156,52 @@ class LabelAudit:
             - `margin`: the mean of the label's logit minus the best other. NaN if never seen.
             - `suggested`: for a suspect, the other class that the model was surest of. For any
               other sample its own label, or -1 if never seen.
-            - `suspects`: the indices with a negative margin, by falling score.
+            - `suspects`: the indices whose labels look wrong, by falling score. Their margins are
+              negative, by more than their class's rarity explains.
         """
         self._check("state", state)
         totals, choices = (backend_of(x).to_numpy(x) for x in state)
         seen = totals[:, 0] > 0
         at_label, at_rival = totals[:, 1:].T / np.where(seen, totals[:, 0], np.nan)
         score, margin = 0 - at_label, at_label - at_rival
-        choice = np.where(margin < 0, choices[:, 1], choices[:, 0]).astype(np.int64)
-        suspects = np.flatnonzero(margin < 0)
+        label, rival = choices.T.astype(np.int64) % _MAX_CLASSES
+        is_suspect = np.zeros(self.num_instances, bool)
+        is_suspect[seen] = _look_wrong(at_label[seen], at_rival[seen], label[seen], rival[seen])
+        choice, suspects = np.where(is_suspect, rival, label), np.flatnonzero(is_suspect)
         return {
             "score": score,
             "margin": margin,
-            "suggested": np.where(seen, choice % _MAX_CLASSES, -1),
+            "suggested": np.where(seen, choice, -1),
             "suspects": suspects[np.argsort(-score[suspects], kind="stable")],
         }
 
     def _check(self, name: str, state: AuditState) -> None:
         validation.require_state(name, state, AuditState)
         states.require_shape(name, state.totals, (self.num_instances, 3), self)
+
+
+def _look_wrong(
+    at_label: NDArray[Any], at_rival: NDArray[Any], label: NDArray[Any], rival: NDArray[Any]
+) -> NDArray[np.bool_]:
+    """From each sample's mean log probability, and class, of the label and of its rival."""
+    margin, counts = at_label - at_rival, 1 + np.bincount(label, minlength=rival.max(initial=0) + 1)
+    # The model favours the commoner class, which is no evidence against a rare label.
+    spared = margin + _PRIOR_SHARE * np.log(counts[rival] / counts[label]).clip(0)
+    contradicted: NDArray[np.bool_] = spared < 0
+    if not contradicted.any() or not (margin > 0).any():
+        return contradicted
+    # Wrong labels that were memorised gather near 0. Without such a heap, the negative margins may
+    # be only the tail of the hard samples, and the list is cut to the share that looks wrong.
+    scaled = margin / np.median(margin[margin > 0])
+    if (abs(scaled) < 0.25).sum() >= (abs(scaled - 0.5) < 0.25).sum():
+        return contradicted
+    confidence = np.maximum(at_label, at_rival)
+    error = contradicted[confidence >= np.median(confidence)].mean()
+    share = min(max(2 * error, _ALWAYS_LISTED), 1)
+    listed: NDArray[np.bool_] = contradicted & (
+        spared <= np.quantile(spared, share, method="higher")
+    )
+    return listed
 
 
 @formula()
@@ -205,6 +235,7 @@ def _add(
     backend: Backend,
     tables: Sequence[Array],
     log_prob: Array,
+    confidence: Array,
     margin: Array,
     label: Array,
     rival: Array,
@@ -214,12 +245,13 @@ def _add(
     replicas: Replicas,
 ) -> tuple[Array, Array]:
     """Add each row's log probability and class, of the label and of its rival."""
-    xp, at_rival = backend.xp, log_prob - margin
+    xp = backend.xp
+    at_rival = xp.where(margin < 0, xp.log(confidence), log_prob - margin)
     totals = xp.stack([xp.ones_like(log_prob), log_prob, at_rival], axis=1)
+    totals = xp.nan_to_num(totals, neginf=_RULED_OUT)
     levels = xp.astype(xp.exp(totals[:, 1:]) * _LEVELS, xp.int32)
     choices = levels * _MAX_CLASSES + xp.stack([label, rival], axis=1)
-    # This is also false where the label's is -inf or NaN.
-    counted = numerics.combine_masks(at_rival > -math.inf, mask)
+    counted = numerics.combine_masks(confidence > 0, mask)  # False for NaN.
     if numerics.drop_if_all_true(backend, counted) is not None:
         totals = xp.where(counted[:, None], totals, 0.0)
         choices = xp.where(counted[:, None], choices, _NO_CHOICE)

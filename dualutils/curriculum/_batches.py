@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dualutils._core import validation
-from dualutils._core.logits import batches
+from dualutils._core import collectives, validation
+from dualutils._core.logits import batches, loss
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary
 from dualutils._core.protocol import Backend
-from dualutils._core.types import Array
+from dualutils._core.types import Array, Replicas
 
 
 def read(
@@ -85,3 +85,43 @@ def spread(backend: Backend, x: Array, rows: int) -> Array:
         return x
     wide = backend.xp.broadcast_to(x[:, None], (x.shape[0], rows // x.shape[0]))
     return backend.xp.reshape(wide, (rows,))
+
+
+def take(backend: Backend, table: Array, ids: Array) -> Array:
+    """`table[ids]`, with no gradient. An empty dataset still has padded batches, and gives 0."""
+    if table.shape[0] == 0:
+        shape, device = (1, *table.shape[1:]), backend.device(table)
+        table = backend.xp.zeros(shape, dtype=table.dtype, device=device)
+    return backend.take_rows(backend.stop_gradient(table), ids)
+
+
+def spoil(backend: Backend, losses: Array, in_range: Array, mask: Array) -> Array:
+    """NaN for each row that counts, and has an id that is out of range."""
+    if in_range is None:
+        return losses
+    return backend.xp.where(in_range if mask is None else in_range >= mask, losses, math.nan)
+
+
+def mean_loss(
+    backend: Backend,
+    losses: Array,
+    mask: Array,
+    batch_size: Array,
+    rows: list[Array],
+    replicas: Replicas,
+    penalty: Array = None,
+) -> tuple[Array, Array, list[Array]]:
+    """The mean loss over all replicas plus their `penalty`, its divisor, and all of their `rows`.
+
+    It makes one collective. Masked rows' `losses` are 0.
+    """
+    xp, total, count = backend.xp, losses.sum(), losses.shape[0] if mask is None else mask.sum()
+    if replicas is not None:
+        zero = xp.zeros_like(total)
+        own = xp.stack([total, zero + count, zero if penalty is None else zero + penalty])[None]
+        every, *rows = collectives.join(backend, [own, *rows], replicas)
+        totals, rows = every.sum(0), [backend.stop_gradient(x) for x in rows]
+        total, fixed = totals[0], backend.stop_gradient(totals)
+        count, penalty = fixed[1], None if penalty is None else fixed[2]
+    size = loss.divisor(backend, count if batch_size is None else batch_size, total)
+    return total / size if penalty is None else total / size + penalty, size, rows

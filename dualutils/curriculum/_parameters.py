@@ -1,35 +1,37 @@
-"""The curriculum's settings and calls, with their argument checks."""
+"""The settings of the paper's data parameters."""
 
 import math
 from dataclasses import dataclass
-from typing import cast
+from typing import Any
 
 import numpy as np
 
 from dualutils._core import states, validation
 from dualutils._core.backends import backend_for, framework_of
-from dualutils._core.dispatch import dispatch
 from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
-from dualutils._core.types import Across, Array, ArrayT, HostData
-from dualutils.curriculum import _batches, _formulas
-from dualutils.curriculum._formulas import CurriculumState, RunState, State
-from dualutils.curriculum._step import require_own, run_step
+from dualutils._core.types import Array
+from dualutils.curriculum import _run, _temperatures
+from dualutils.curriculum._base import Curriculum, Numbers, Stepped
+from dualutils.curriculum._run import RunParameters
+from dualutils.curriculum._temperatures import CurriculumState, Rates
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataParameters:
+class DataParameters(Curriculum):
     """Cross-entropy with learned temperatures, and the optimiser for them, in one call.
 
-    Start from `for_run`: the defaults here barely move a sample's temperature. That temperature
-    is `exp(log_class[label]) + exp(log_instance[index])`, over the kinds whose count is given.
-    With neither it is 1.
+    This is the paper's rule, whose rates need tuning. `for_run` gives one that needs none. A
+    sample's temperature is `exp(log_class[label]) + exp(log_instance[index])`, over the kinds whose
+    count is given. With neither it is 1.
 
     Args:
         num_classes: The number of classes, to learn a temperature for each.
         num_instances: The size of the dataset, to learn a temperature for each sample.
         class_lr: The learning rate of the classes' log temperatures.
-        instance_lr: The same for the samples. Their gradients are divided by the batch size.
+        instance_lr: The same for the samples. Their gradients are divided by the batch size,
+            so no rate suits every run, and `num_instances` needs one.
         class_init: The classes' starting temperature, clamped to `bounds`.
         instance_init: The same for the samples.
         class_decay: The weight decay on the classes' log temperatures.
@@ -47,7 +49,7 @@ class DataParameters:
     num_classes: int | None = None
     num_instances: int | None = None
     class_lr: float = 0.1
-    instance_lr: float = 0.1
+    instance_lr: float | None = None
     class_init: float = 1.0
     instance_init: float = 1.0
     class_decay: float = 0.0
@@ -67,7 +69,14 @@ class DataParameters:
                 "class_lr and instance_lr must be Python numbers; to schedule them with an "
                 "array, pass it to step as lr_scale="
             )
-        for name in ("class_lr", "instance_lr", "class_decay", "instance_decay"):
+        if self.instance_lr is not None:
+            checked["instance_lr"] = validation.number("instance_lr", self.instance_lr, 0)
+        elif self.num_instances is not None:
+            raise ValueError(
+                "num_instances needs an instance_lr, since no rate suits every run. For a rule "
+                "that needs no tuning, use DataParameters.for_run"
+            )
+        for name in ("class_lr", "class_decay", "instance_decay"):
             checked[name] = validation.number(name, getattr(self, name), 0)
         for name in ("class_init", "instance_init"):
             checked[name] = validation.number(name, getattr(self, name), 0, above=True)
@@ -76,34 +85,32 @@ class DataParameters:
         validation.set_fields(self, **checked)
 
     @staticmethod
-    def for_run(num_instances: int, *, batch_size: int, epochs: float) -> "RunParameters":
-        """Settings that learn a temperature for each sample, and need no tuning.
+    def for_run(num_instances: int, *, batch_size: int, epochs: float) -> RunParameters:
+        """A rule that leaves out wrong labels once the model memorises, and needs no tuning.
 
         Args:
             num_instances: The size of the dataset.
-            batch_size: How many samples (or sequences, or images) one optimiser step sees, over
-                all replicas and micro-batches.
+            batch_size: How many samples one optimiser step sees. The rule counts samples, and so
+                does the same at any.
             epochs: How many times the run will see each sample.
 
         Returns:
-            The settings. `dataclasses.replace` changes any of them.
+            The settings, with the same calls as these.
 
-        >>> DataParameters.for_run(50_000, batch_size=128, epochs=80).instance_lr
-        4.0
+        >>> DataParameters.for_run(10_000, batch_size=128, epochs=80)
+        RunParameters(num_instances=10000, epochs=80.0, held_out=0.1)
         """
-        batch_size = validation.integer("batch_size", batch_size)
+        validation.integer("batch_size", batch_size)
         epochs = validation.number("epochs", epochs, 0, above=True)
-        if epochs <= 2:
+        if epochs < _run.FEWEST_EPOCHS:
             validation.warn_once(
                 "curriculum for a short run",
-                f"with epochs={epochs:g} the curriculum does next to nothing, since a temperature "
-                "moves once a visit, and acts on the next. Train for longer, or use cross-entropy",
+                f"with epochs={epochs:g} the loss is plain cross-entropy, since it takes "
+                f"{_run.FEWEST_EPOCHS} to tell wrong labels from those that are not learned yet",
             )
-        num_instances = validation.integer("num_instances", num_instances, minimum=0)
+        size = validation.integer("num_instances", num_instances, minimum=0)
         return RunParameters(
-            num_instances=num_instances,
-            instance_lr=400 / (epochs + 20),
-            window=max(min(num_instances // 2, 16_384), batch_size, 256),
+            num_instances=size, epochs=epochs, held_out=_run.held_out_share(size, epochs)
         )
 
     def init(self, like: Array = None) -> CurriculumState:
@@ -113,9 +120,6 @@ class DataParameters:
             like: An array whose backend and device the state takes. Without it, the state is on
                 the default backend, and the first step moves it to the logits.
         """
-        return states.place(self._new_tables(0.0), like, backend_for(like))
-
-    def _new_tables(self, instance_velocity: float) -> CurriculumState:
         low, high = self.bounds or (0.0, math.inf)
 
         def log_of(temperature: float) -> float:
@@ -124,178 +128,57 @@ class DataParameters:
         def table(size: int | None, value: float) -> Array:
             return None if size is None else np.full(size, value, np.float32)
 
-        return CurriculumState(
+        state = CurriculumState(
             table(self.num_classes, log_of(self.class_init)),
             table(self.num_instances, log_of(self.instance_init)),
             table(self.num_classes, 0.0),
-            table(self.num_instances, instance_velocity),
+            table(self.num_instances, 0.0),
         )
+        return states.place(state, like, backend_for(like))
 
-    def step(
+    def _own(self, state: Any) -> CurriculumState:
+        own = validation.require_state("state", state, CurriculumState)
+        for table, size in zip(own, [self.num_classes, self.num_instances] * 2, strict=True):
+            states.require_shape("state", table, None if size is None else (size,), self)
+        return own
+
+    def _run(
         self,
-        state: State,
-        logits: ArrayT | HostData,
-        labels: Array,
-        indices: Array = None,
-        *,
-        mask: Array = None,
-        batch_size: int | Array = None,
-        label_smoothing: float = 0.0,
-        ignore_index: int | None = None,
-        class_axis: int = -1,
-        lr_scale: float | Array = None,
-        donate: bool = False,
-        across: Across = None,
-    ) -> tuple[ArrayT, State]:
-        """Compute a batch's loss, and move the temperatures that it used.
-
-        Args:
-            state: From `init` or the last step.
-            logits: `(..., C)` scores, or their `logits.Summary`. Softmax temperatures and soft
-                targets need the scores.
-            labels: `(...)` class ids, or soft targets of the logits' shape, as mixup gives.
-            indices: Each sample's position in the dataset, if `num_instances` is set. They may
-                cover only the leading axes, so that a sequence or image has one index.
-            mask: True for the samples that count, aligned with their leading axes.
-            batch_size: Under gradient accumulation, how many labels count in the whole batch,
-                over all replicas. The micro-batches' losses then add up.
-            label_smoothing: The share of each target that is spread evenly over the classes.
-            ignore_index: A label that marks samples to skip, such as -100.
-            class_axis: The axis of `logits` that holds the classes; 1 for `(N, C, H, W)`.
-            lr_scale: A number or scalar array that multiplies both learning rates in this step.
-            donate: Give up `state`, so that the cost does not depend on the tables' size.
-            across: The replicas that share the batch. Each gets the whole loss and state.
-
-        Returns:
-            The scalar loss, differentiable in `logits`, and the new state.
-
-        Raises:
-            IndexError: If a label or index that counts is out of range, and is on the host.
-        """
-        loss, state = run_step(
-            self,
-            state,
-            Batch(logits, labels, mask),
-            indices,
-            batch_size=batch_size,
-            label_smoothing=label_smoothing,
-            ignore_index=ignore_index,
-            class_axis=class_axis,
-            lr_scale=lr_scale,
-            donate=donate,
-            across=across,
-        )
-        return cast(ArrayT, loss), state
-
-    def temperature(
-        self, state: CurriculumState | RunState, labels: ArrayT | HostData, indices: Array = None
-    ) -> ArrayT:
-        """The temperature that `step` would use for each sample.
-
-        Args:
-            state: From `init` or `step`.
-            labels: `(...)` class ids.
-            indices: The samples' positions in the dataset, as for `step`.
-
-        Returns:
-            The `(...)` temperatures.
-
-        >>> curriculum = DataParameters(num_classes=2, num_instances=5, instance_init=0.5)
-        >>> curriculum.temperature(curriculum.init(), [1], [4]).tolist()
-        [1.5]
-        """
-        require_own(self, state)
-        backend, (ids, positions, state) = dispatch(labels=labels, indices=indices, state=state)
-        validation.require_kind(backend, "labels", ids, "int")
-        shape = tuple(ids.shape[:-1] if ids.ndim > 1 and ids.shape[-1] == 1 else ids.shape)
-        ids = validation.sample_ids(backend, "labels", ids, shape)
+        backend: Backend,
+        state: CurriculumState,
+        batch: Batch,
+        indices: Array,
+        numbers: Numbers,
+        used: Any,
+        options: dict[str, Any],
+    ) -> Stepped:
+        rates = {}
         if self.num_classes is not None:
-            validation.require_in_range(backend, "labels", labels, self.num_classes)
+            rates["class"] = Rates(self.class_lr * numbers.lr_scale, self.class_decay or None)
         if self.num_instances is not None:
-            positions = _batches.read_indices(backend, positions, shape)
-            validation.require_in_range(backend, "indices", indices, self.num_instances)
-        return cast(ArrayT, _formulas.temperature(backend, state, ids, positions))
-
-    def hardest(self, state: CurriculumState | RunState, n: int) -> Array:
-        """The samples with the highest temperatures. `LabelAudit` finds wrong labels better.
-
-        Samples that tie are listed by index. If the state is on the host, a tie warns.
-
-        Args:
-            state: From `init` or `step`.
-            n: How many samples to list.
-
-        Returns:
-            Their `(n,)` indices, hottest first.
-        """
-        require_own(self, state)
-        if self.num_instances is None:
-            raise ValueError("hardest needs instance temperatures, but num_instances is None")
-        if validation.integer("n", n, minimum=0) > self.num_instances:
-            raise ValueError(f"n must be at most num_instances={self.num_instances}, got {n}")
-        backend, (table,) = dispatch(state=state.log_instance)
-        found = _formulas.hottest(backend, table, n=int(n))
-        _warn_of_ties(backend, table, found)
-        return found
-
-
-# A class of its own, because checkpoints hold a `DataParameters` by the fields that it has.
-@dataclass(frozen=True, kw_only=True)
-class RunParameters(DataParameters):
-    """What `DataParameters.for_run` returns: the same calls, on a `RunState`.
-
-    Each sample adds up its excess: its loss minus the entropy of its prediction. It heats once
-    that sum is above `patience`, but only while the model is memorising its labels.
-
-    Args:
-        momentum: At 1, the velocity is the sum of all that a sample has shown.
-        bounds: The floor stops easy samples from amplifying their gradients, which wrecks
-            training. The ceiling is high because Adam scales small gradients back up.
-        patience: The sum, in nats, that a sample may reach and stay cold.
-        window: About how many of the latest samples tell whether the model is memorising.
-    """
-
-    momentum: float = 1.0
-    bounds: tuple[float, float] | None = (1.0, 100_000.0)
-    patience: float = 0.8
-    window: int = 512
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_classes is not None or self.num_instances is None:
-            raise ValueError(
-                "RunParameters learns a temperature for each sample alone, so it needs "
-                "num_instances and no num_classes. For class temperatures, use DataParameters"
+            rates["instance"] = Rates(
+                self.instance_lr * numbers.lr_scale, self.instance_decay or None
             )
-        validation.set_fields(
-            self,
-            patience=validation.number("patience", self.patience, 0),
-            window=validation.integer("window", self.window),
-        )
+        if len(rates) > 0 and isinstance(batch.logits, Summary):
+            validation.refuse_summary("DataParameters with softmax temperatures (unlike for_run)")
+        if self.num_classes not in (None, count_classes(batch.logits)):
+            raise ValueError(
+                f"logits must have num_classes={self.num_classes} entries on their class_axis, "
+                f"got {count_classes(batch.logits)}"
+            )
+        settings = {"momentum": self.momentum, "bounds": self.bounds, **options}
+        return _temperatures.step(backend, state, batch, indices, numbers, rates, used, **settings)
 
-    def init(self, like: Array = None) -> RunState:  # type: ignore[override]
-        """A new state, with float32 tables.
+    def _temperature(
+        self, backend: Backend, state: CurriculumState, given: Any, labels: Array, indices: Array
+    ) -> Array:
+        if self.num_classes is not None:
+            validation.require_in_range(backend, "labels", given, self.num_classes)
+        return _temperatures.temperature(backend, state, labels, indices)
 
-        Args:
-            like: An array whose backend and device the state takes, as for `DataParameters`.
-        """
-        tables = self._new_tables(self.patience)
-        return states.place(RunState(*tables, np.zeros(3, np.float32)), like, backend_for(like))
+    def _hardest(self, backend: Backend, state: CurriculumState, n: int) -> Array:
+        return _temperatures.hottest(backend, state, n=n)
 
 
 PLAIN, NO_TABLES = DataParameters(), CurriculumState(None, None, None, None)
 """The settings and state that give cross-entropy, for the adapters' evaluation mode."""
-
-
-def _warn_of_ties(backend: Backend, table: Array, found: Array) -> None:
-    values, indices = backend.peek(table), backend.peek(found)
-    if values is None or indices is None or indices.size == 0:
-        return
-    at_top, at_cut = (int((values == values[i]).sum()) for i in indices[[0, -1]])
-    left_out = (values >= values[indices[-1]]).sum() > indices.size
-    if at_top > 1 or left_out:
-        validation.warn_once(
-            "tied temperatures",
-            f"{at_top if at_top > 1 else at_cut} samples tie in temperature, so hardest lists them "
-            "by index. To rank wrong labels, use dualutils.curriculum.LabelAudit",
-        )

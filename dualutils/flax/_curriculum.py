@@ -1,21 +1,23 @@
-"""The data-parameter curriculum as an NNX loss module."""
+"""The curriculum as an NNX loss module."""
 
 from typing import Any
 
 import jax
+import numpy as np
 
-from dualutils._core import validation
+from dualutils._core import upgrades, validation
 from dualutils._core.backends import use_backend
 from dualutils._core.labels import read_ignore_index
 from dualutils._core.logits.summary import Summary
 from dualutils._core.types import Across, Array
-from dualutils.curriculum import CurriculumState, DataParameters
+from dualutils.curriculum import Curriculum
 from dualutils.curriculum._parameters import NO_TABLES, PLAIN
 from dualutils.flax._stateful import StatefulModule
+from dualutils.flax._versions import get_value
 
 
-class CurriculumLoss(StatefulModule[CurriculumState]):
-    """A drop-in for cross-entropy that learns temperatures; plain cross-entropy after `eval()`.
+class CurriculumLoss(StatefulModule[Any]):
+    """A drop-in for cross-entropy that resists wrong labels; plain cross-entropy after `eval()`.
 
     Like any NNX module that changes, it must be an argument of each transform around its call.
 
@@ -27,7 +29,8 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
         class_axis: The axis of the logits that holds the classes.
         across: The mapped axis whose replicas share one state.
 
-    >>> criterion = CurriculumLoss(DataParameters(num_instances=3))
+    >>> from dualutils.curriculum import DataParameters
+    >>> criterion = CurriculumLoss(DataParameters.for_run(3, batch_size=2, epochs=10))
     >>> loss = criterion(jax.numpy.array([[4.0, 0.0], [4.0, 0.0]]), [0, 1], [0, 2])
     >>> criterion.data_parameters.hardest(criterion.state, 1).tolist()
     [2]
@@ -40,14 +43,14 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
 
     def __init__(
         self,
-        data_parameters: DataParameters,
+        data_parameters: Curriculum,
         *,
         label_smoothing: float = 0.0,
         ignore_index: int | None = None,
         class_axis: int = -1,
         across: Across = None,
     ) -> None:
-        validation.require_type("data_parameters", data_parameters, DataParameters)
+        validation.require_type("data_parameters", data_parameters, Curriculum)
         with use_backend("jax"):
             super().__init__(data_parameters.init(), across)
         self.data_parameters = data_parameters
@@ -64,7 +67,7 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
         batch_size: int | Array = None,
         lr_scale: float | Array = None,
     ) -> jax.Array:
-        """The loss of a batch, as from `DataParameters.step`. In training, the temperatures move.
+        """The loss of a batch, as from `DataParameters.step`. In training, the state moves.
 
         Args:
             logits: `(..., C)` scores, or their summary.
@@ -74,6 +77,11 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
             batch_size: Under gradient accumulation, how many labels count in the whole batch.
             lr_scale: Multiplies the temperatures' learning rates in this step. It may be traced.
         """
+        if any(upgrades.find(vars(self), self._state_type._fields)):
+            raise ValueError(
+                "this module was updated with the state of an earlier release. Load that state "
+                "with dualutils.checkpoint.load(path, like=nnx.state(module)), which upgrades it"
+            )
         options: dict[str, Any] = {
             "mask": mask,
             "batch_size": batch_size,
@@ -88,3 +96,15 @@ class CurriculumLoss(StatefulModule[CurriculumState]):
             loss, state = self.data_parameters.step(self.state, logits, labels, indices, **options)
             self._store(state)
         return loss
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        for _, upgrade in upgrades.find(attributes, self._state_type._fields):
+            old = {
+                x: np.asarray(get_value(attributes[x]))
+                for x in upgrade.old
+                if attributes[x] is not None
+            }
+            for name in upgrade.old:
+                delattr(self, name)
+            self._hold(self._state_type(**upgrade.convert(old)))

@@ -22,6 +22,9 @@ class StatefulModule(nnx.Module, Generic[_State]):
         self.across = across
         # NNX's train() and eval() set the attribute of this name on every module.
         self.deterministic = False
+        self._hold(state)
+
+    def _hold(self, state: _State) -> None:
         state_type: Any = type(state)
         self._state_type = state_type
         self._dtypes = tuple(None if x is None else x.dtype.name for x in state)

@@ -4,6 +4,7 @@ Each call draws on `ax`, or on a new figure, and returns matplotlib's axes.
 """
 
 from dualutils.plot._classifier import confusion, reliability
+from dualutils.plot._curriculum import curriculum
 from dualutils.plot._data import label_density, suspects
 
-__all__ = ["confusion", "label_density", "reliability", "suspects"]
+__all__ = ["confusion", "curriculum", "label_density", "reliability", "suspects"]

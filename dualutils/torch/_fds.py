@@ -12,6 +12,7 @@ from dualutils._core import validation
 from dualutils._core.types import Across, Array
 from dualutils.imbalance import _layers
 from dualutils.imbalance._fds import FDS, FDSState
+from dualutils.torch._recomputation import is_recomputing
 from dualutils.torch._stateful import StatefulModule
 
 _REMEDY = "Run the model over the training set inside `with layer.statistics_pass():`"
@@ -60,7 +61,8 @@ class FDSLayer(StatefulModule[FDSState]):
             return features
         _layers.require_labels(labels)
         self._require_across_in_a_job()
-        if not (self.online or self._in_pass):
+        # Activation checkpointing repeats the call, whose batch has been observed.
+        if not (self.online or self._in_pass) or is_recomputing():
             return self.fds.apply(self.state, features, labels, mask=mask)
         calibrated, state = _layers.step(
             self.fds,

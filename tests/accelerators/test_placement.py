@@ -27,7 +27,7 @@ def test_the_accelerator_leads_whichever_argument_is_on_it(gpu):
 
 def test_a_state_on_the_cpu_moves_on_its_first_step(gpu):
     du.set_backend("torch")
-    curriculum = du.curriculum.DataParameters(num_instances=3)
+    curriculum = du.curriculum.DataParameters(num_instances=3, instance_lr=0.1)
     logits = torch.tensor(LOGITS, device=gpu)
     batch = torch.tensor(LABELS), torch.arange(3)
     _, state = curriculum.step(curriculum.init(), logits, *batch, batch_size=torch.tensor(3))

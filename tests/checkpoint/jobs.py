@@ -13,7 +13,7 @@ import dualutils as du
 from dualutils.checkpoint import Manager, _container, load, load_per_process, save
 
 EMA = du.ema.EMA(0.9, warmup=True, every=2)
-CURRICULUM = du.curriculum.DataParameters(num_classes=4, num_instances=16)
+CURRICULUM = du.curriculum.DataParameters(num_classes=4, num_instances=16, instance_lr=0.1)
 FEATURES = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
 
 

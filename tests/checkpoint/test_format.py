@@ -56,7 +56,10 @@ def test_the_sample_loads():
 
 
 def test_the_sample_s_states_continue(eager):
-    ema, curriculum = du.ema.EMA(0.5), du.curriculum.DataParameters(num_instances=3)
+    ema, curriculum = (
+        du.ema.EMA(0.5),
+        du.curriculum.DataParameters(num_instances=3, instance_lr=0.1),
+    )
     accuracy, mean, x = (
         du.metrics.TopKAccuracy(k=(1, 2)),
         du.metrics.Mean(),

@@ -18,7 +18,7 @@ from support.runner import assert_identical
 from support.versions import needs
 
 EMA = du.ema.EMA(0.5, warmup=True)
-CURRICULUM = du.curriculum.DataParameters(num_instances=8)
+CURRICULUM = du.curriculum.DataParameters(num_instances=8, instance_lr=0.1)
 ACCURACY = du.metrics.TopKAccuracy(k=(1, 2))
 VALUES = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
 

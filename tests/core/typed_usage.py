@@ -27,7 +27,7 @@ def results_follow_their_arguments(logits: torch.Tensor, scores: jax.Array) -> N
 
 
 def states_have_names(logits: torch.Tensor) -> None:
-    curriculum = du.curriculum.DataParameters(num_instances=2)
+    curriculum = du.curriculum.DataParameters(num_instances=2, instance_lr=0.1)
     loss, state = curriculum.step(curriculum.init(), logits, [0], [1])
     assert_type(loss, torch.Tensor)
     assert_type(state, du.curriculum.CurriculumState)

@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import log_softmax
+from sklearn.datasets import make_blobs
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.model_selection import cross_val_predict
 
 import dualutils as du
 from dualutils.curriculum import LabelAudit
@@ -61,7 +64,7 @@ def test_rows_that_do_not_count_may_hold_anything(run):
     logits, labels, indices = LOGITS.copy(), LABELS.copy(), INDICES.copy()
     logits[0], labels[0], indices[0] = np.nan, 99, -5  # Masked.
     labels[1], indices[1] = -100, 99
-    logits[2, 1], logits[3, 0], logits[4, labels[4]] = np.nan, np.inf, -np.inf
+    logits[2, 1], logits[3, 0], logits[4] = np.nan, np.inf, -np.inf
     if run.compiler or run.device:  # On the host these raise.
         labels[5], indices[6] = 4, 8
     else:
@@ -152,3 +155,45 @@ def test_bad_input(change, error, message):
     arguments = {"state": AUDIT.init(), "logits": LOGITS, "labels": LABELS, "indices": INDICES}
     with pytest.raises(error, match=message):
         AUDIT.update(**{**arguments, **change})
+
+
+def verdict_of(logits, labels):
+    audit = LabelAudit(len(labels))
+    return audit.compute(audit.update(audit.init(), logits, labels, np.arange(len(labels))))
+
+
+def test_a_forest_s_log_probabilities_with_classes_ruled_out(eager):
+    x, truth = make_blobs(600, centers=[[0, 0], [9, 0], [0, 9]], random_state=0)
+    labels = (truth + (np.arange(600) < 18)) % 3
+    forest = RandomForestClassifier(30, min_samples_leaf=3, random_state=0)
+    with np.errstate(divide="ignore"):
+        log_p = np.log(cross_val_predict(forest, x, labels, method="predict_proba"))
+    assert np.isinf(log_p[np.arange(18), labels[:18]]).any()
+    result = verdict_of(eager.array(log_p), labels)
+    assert np.isfinite(result["score"]).all()
+    assert set(result["suspects"][:18]) == set(range(18))
+    assert result["suggested"][:18].tolist() == truth[:18].tolist()
+
+
+def test_a_rare_class_is_not_suspect_for_being_rare():
+    # Two in a hundred, four deviations apart, and a model that has learned a third of the slope.
+    labels = np.int64(np.arange(5000) < 100)
+    x = np.random.default_rng(0).normal(4 * labels)
+    logits = np.stack([0 * x, 4 / 3 * (x - 2) + np.log(0.02 / 0.98)], 1)
+    assert (logits[:100, 1] < 0).mean() > 0.5
+    assert len(verdict_of(logits, labels)["suspects"]) <= 15
+
+
+@pytest.mark.parametrize(
+    ("wrong_margin", "fewest", "most"),
+    [(None, 0, 0.04), (-3, 0.35, 0.45), (0, 0.2, 0.3)],
+    ids=["hard samples", "wrong labels", "memorised wrong labels"],
+)
+def test_the_list_is_cut_only_where_it_is_the_tail_of_the_hard_samples(wrong_margin, fewest, most):
+    rng = np.random.default_rng(0)
+    margins, labels = rng.normal(3, 2.5, 4000), np.arange(4000) % 2
+    if wrong_margin is not None:
+        margins[:1400] = rng.normal(wrong_margin, 0.5, 1400)
+    assert (margins < 0).mean() > 0.1
+    suspects = verdict_of(np.eye(2)[labels] * margins[:, None], labels)["suspects"]
+    assert fewest <= len(suspects) / 4000 <= most

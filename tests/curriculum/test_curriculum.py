@@ -204,7 +204,9 @@ def test_bad_ids_raise_on_the_host_and_are_nan_when_traced(run, bad):
 
 
 def test_micro_batches_add_up(run):
-    curriculum = DataParameters(num_instances=10, instance_decay=0.1, instance_init=2)
+    curriculum = DataParameters(
+        num_instances=10, instance_lr=0.1, instance_decay=0.1, instance_init=2
+    )
     logits, labels, _ = batch()
     whole_loss, whole = curriculum.step(curriculum.init(), logits, labels, np.arange(6))
     step = run.compile(lambda *arguments: curriculum.step(*arguments, batch_size=6))
@@ -226,7 +228,9 @@ def test_columns_and_sequences_of_samples(eager):
 
 def test_temperature_hardest_and_bounds(eager):
     du.set_backend(eager.backend)
-    clamped = DataParameters(num_classes=2, num_instances=3, class_init=50, instance_init=0.01)
+    clamped = DataParameters(
+        num_classes=2, num_instances=3, instance_lr=0.1, class_init=50, instance_init=0.01
+    )
     eager.check(clamped.temperature(clamped.init(), [[1]], [2]), [20.05])
     eager.check(DataParameters().temperature(DataParameters().init(), [5, 6]), [1, 1])
     free = DataParameters(num_instances=4, instance_lr=9, bounds=None)
@@ -235,15 +239,17 @@ def test_temperature_hardest_and_bounds(eager):
     eager.check(free.hardest(state, 4), [2, 0, 3, 1], "index")
 
 
-@pytest.mark.filterwarnings("error")
-def test_hardest_warns_of_ties_that_decide_its_answer(eager):
+def test_hardest_ranks_the_samples_that_tie_at_the_bound(eager):
     curriculum = DataParameters(num_instances=5, instance_lr=50)
-    logits = eager.array([[4.0, 0.0], [9.0, 0.0], [0.02, 0.0]])
-    _, state = curriculum.step(curriculum.init(), logits[1:], [1, 1], [3, 4])
-    eager.check(curriculum.hardest(state, 2), [3, 4], "index")
-    _, state = curriculum.step(state, logits[:1], [1], [1])
-    with pytest.warns(UserWarning, match="2 samples tie.*LabelAudit"):
-        eager.check(curriculum.hardest(state, 3), [1, 3, 4], "index")
+    logits = eager.array([[4.0, 0.0], [9.0, 0.0], [6.0, 0.0], [0.02, 0.0]])
+    _, state = curriculum.step(curriculum.init(), logits, [1] * 4, [1, 2, 3, 4])
+    assert len(set(state.log_instance[1:4].tolist())) == 1
+    eager.check(curriculum.hardest(state, 5), [2, 3, 1, 4, 0], "index")
+
+
+def test_sample_temperatures_need_a_rate():
+    with pytest.raises(ValueError, match=r"needs an instance_lr.*for_run"):
+        DataParameters(num_instances=1024)
 
 
 def test_donation_reuses_the_tables():
@@ -271,7 +277,11 @@ def test_donation_reuses_the_tables():
         ({"lr_scale": np.ones(2)}, ValueError, "lr_scale"),
         ({"batch_size": 0}, ValueError, "batch_size"),
         ({"batch_size": np.int64(-1)}, ValueError, "batch_size"),
-        ({"state": DataParameters(num_instances=10).init()}, ValueError, "does not belong"),
+        (
+            {"state": DataParameters(num_instances=10, instance_lr=0.1).init()},
+            ValueError,
+            "does not belong",
+        ),
         ({"state": {}}, TypeError, "like="),
     ],
 )

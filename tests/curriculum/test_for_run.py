@@ -1,77 +1,246 @@
-"""The untuned rule: it keeps each sample's record, and acts only on a model that memorises."""
+"""The untuned rule: it holds a few samples out, and acts only on a model that memorises."""
 
 import dataclasses
-import math
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 import dualutils as du
-from dualutils.curriculum import DataParameters, RunState
+import dualutils_numpy
+import dualutils_torch
+from dualutils.curriculum import DataParameters, RunParameters, _review
+from dualutils.curriculum._selection import is_held_out
 from dualutils.torch import CurriculumLoss
+from support.meshes import AXIS, every_style, run_sharded
 from support.runner import assert_close, assert_identical, snapshot
 
-RULE = DataParameters.for_run(4, batch_size=4, epochs=80)
-LOGITS = np.tile([1.5, 0.0], (4, 1))
-LABELS, INDICES = np.array([1, 0, 0, 0]), np.arange(4)
-# Each label's loss minus the entropy, where the model prefers class 0.
-WRONG, RIGHT = 1.5 / (1 + math.exp(-1.5)), -1.5 / (1 + math.exp(1.5))
+SIZE, EPOCHS = 400, 12
+RULE = DataParameters.for_run(SIZE, batch_size=100, epochs=EPOCHS)
+EVERYONE = np.arange(SIZE)
+HELD, WRONG = is_held_out(EVERYONE, RULE.held_out), EVERYONE % 7 < 2
+TRUTH = EVERYONE % 3
+LABELS = (TRUTH + WRONG) % 3
+_JITTER = np.random.default_rng(0).uniform(0.8, 1.2, SIZE)
 
 
-def start(gauge, velocity=0.8):
-    tables = np.zeros(4, "f"), np.full(4, velocity, "f")
-    return RunState(None, tables[0], None, tables[1], np.float32(gauge))
+def scripted(epoch, *, memorises=True):
+    """The logits of a model that grows sure of the truth, and maybe more so where it trains."""
+    lead = (1 + (epoch if memorises else 0) * ~HELD) * _JITTER
+    return np.float32(np.eye(3)[TRUTH] * lead[:, None])
 
 
-@pytest.mark.parametrize(
-    ("gauge", "accuses", "heats"),
-    [
-        pytest.param((0.1, -0.05, 0.1), True, False, id="underfitting"),
-        pytest.param((0.1, -0.15, 0.1), False, True, id="fitting"),
-        pytest.param((0.5, -0.1, 0.5), True, False, id="noisy, at the peak"),
-        pytest.param((0.4, -0.01, 0.5), True, False, id="noisy, still calibrated"),
-        pytest.param((0.4, -0.1, 0.5), True, True, id="noisy, giving in"),
-        pytest.param((0.01, -0.02, 0.5), True, True, id="noisy, fitting"),
-    ],
-)
-def test_a_step_in_each_phase(eager, gauge, accuses, heats):
-    _, state = RULE.step(start(gauge, -0.1), eager.array(LOGITS), LABELS, INDICES)
-    record = 0.1 + np.array([WRONG * accuses, RIGHT, RIGHT, RIGHT])
-    eager.check(state.instance_velocity, -record)
-    eager.check(state.log_instance, heats * 4.0 * record.clip(0))
-    positive, mean, peak = gauge
-    positive, mean = (
-        positive + (WRONG - 4 * positive) / 256,
-        mean + (WRONG + 3 * RIGHT - 4 * mean) / 256,
+def play(step, state, *, epochs=range(EPOCHS), array=np.asarray, batch=100, **script):
+    for epoch in epochs:
+        for rows in EVERYONE.reshape(-1, batch):
+            _, state = step(
+                state, *map(array, (scripted(epoch, **script)[rows], LABELS[rows], rows))
+            )
+    return state
+
+
+def weights_in(state):
+    """Each sample's gradient over that of cross-entropy."""
+    logits = torch.zeros(SIZE, 3, requires_grad=True)
+    ours = RULE.step(du.convert(state, "torch"), logits, LABELS, EVERYONE)[0]
+    plain = functional.cross_entropy(logits, torch.tensor(LABELS))
+    return np.divide(*[torch.autograd.grad(x, logits)[0][:, 0].numpy() for x in (ours, plain)])
+
+
+@pytest.fixture(scope="module")
+def finished():
+    return play(RULE.step, RULE.init())
+
+
+def test_it_leaves_out_the_wrong_labels_and_says_so(finished):
+    result = RULE.compute(finished)
+    assert sorted(result["left_out"]) == np.flatnonzero(WRONG).tolist()
+    assert (result["began"], result["wrong_share"]) == (2, pytest.approx(WRONG.mean(), abs=0.06))
+    assert_close(weights_in(finished), ~WRONG / (1 - WRONG.mean()))
+    assert (
+        RULE.temperature(finished, LABELS, EVERYONE).tolist() == np.where(WRONG, np.inf, 1).tolist()
     )
-    eager.check(state.gauge, [positive, mean, peak], atol=1e-7)
+    assert RULE.hardest(finished, WRONG.sum()).tolist() == result["left_out"].tolist()
+    history = result["history"]
+    assert history["epoch"].tolist() == list(range(1, EPOCHS + 1))
+    assert np.isnan(history["held_out"]).tolist() == [False] * 6 + [True] * 6
+    p_label = torch.tensor(scripted(3)).softmax(-1)[EVERYONE, LABELS].numpy()
+    assert_close(history["trained"][3], p_label[~HELD].mean())
+    assert_close(history["held_out"][3], p_label[HELD].mean())
 
 
-def test_the_peak_follows_and_the_given_state_stays(run):
-    state = du.convert(start((0.4, 0.0, 0.2)), run.backend)
-    before = snapshot(state)
-    _, new = run(RULE.step, state, run.array(LOGITS), run.array(LABELS), run.array(INDICES))
-    run.check(new.gauge[2], 0.4)
+def test_every_backend_and_mode_does_the_same(run, finished):
+    step = run.compile(lambda *arguments: RULE.step(*arguments, donate=True))
+    assert_close(play(step, RULE.init(like=run.array(0.0)), array=run.array), finished, atol=1e-4)
+
+
+def test_the_kernels_do_the_same(kernel):
+    def array(x):
+        return torch.tensor(x, device=kernel)
+
+    state = play(RULE.step, RULE.init(like=array(0.0)), array=array, batch=200)
+    assert_close(state, play(RULE.step, RULE.init(), batch=200), atol=1e-4)
+    assert sorted(RULE.compute(state)["left_out"]) == np.flatnonzero(WRONG).tolist()
+
+
+def test_the_review_s_kernel_decides_as_its_reference_does(kernel):
+    rng, outcomes = np.random.default_rng(0), set()
+    for _ in range(150):
+        counts = rng.poisson(rng.choice([0, 0.4, 5]) * (np.arange(512) < 256) + rng.random(512))
+        counts[-1] = rng.choice([100, 3000])
+        shares = rng.random((2, 1, 3)) * [1, 1, 0.01] + np.zeros((256, 1))
+        histograms = counts[:, None] * np.insert(shares.reshape(512, 3), 0, 1, axis=1)
+        plan = _review.Plan(int(counts.sum() * rng.uniform(0.8, 1.03)), 200.0, 0.1, 100.0)
+        status = [rng.choice([3, 99.5, 300]), -1, 1, *rng.choice([0, 0, 1], 2), *rng.random(6)]
+        tables = [np.float32(x) for x in (histograms, status, rng.random((64, 5)))]
+        expected = _review.review_if_due(dualutils_numpy, *tables, plan)
+        on_device = [torch.tensor(x, device=kernel) for x in tables]
+        assert_close(_review.review_if_due(dualutils_torch, *on_device, plan), expected)
+        outcomes.add((expected[0].any(), expected[1][1] > _review.NOBODY))
+    assert len(outcomes) == 3  # Not due; and due, with and without samples to leave out.
+
+
+def test_under_inductor(inductor, finished):
+    step = inductor.compile(lambda *arguments: RULE.step(*arguments, donate=True))
+    state = play(step, RULE.init(like=inductor.array(0.0)), array=inductor.array)
+    assert_close(state, finished, atol=1e-4)
+
+
+@every_style
+@pytest.mark.slow
+def test_replicas_agree_with_one_device(style):
+    start = play(RULE.step, RULE.init(), epochs=range(2))
+    batch = scripted(2), LABELS, EVERYONE
+    found = run_sharded(style, lambda state, x: RULE.step(state, *x, across=AXIS), start, batch)
+    assert_close(found, RULE.step(start, *batch), atol=1e-4)
+
+
+def test_a_model_that_does_not_memorise_is_left_alone():
+    early = play(RULE.step, RULE.init(), epochs=range(5), memorises=False)
+    assert_close(weights_in(early), ~HELD / 0.9)
+    late = play(RULE.step, early, epochs=range(5, EPOCHS), memorises=False)
+    assert_close(weights_in(late), np.ones(SIZE))
+    result = RULE.compute(late)
+    assert (result["began"], len(result["left_out"])) == (None, 0)
+
+
+def test_a_sample_that_the_model_has_learned_comes_back(finished):
+    logits, state = scripted(EPOCHS), finished
+    logits[0] = 30 * np.eye(3)[LABELS[0]]
+    for _ in range(3):
+        _, state = RULE.step(state, logits, LABELS, EVERYONE)
+    assert 0 in RULE.compute(finished)["left_out"]
+    assert 0 not in RULE.compute(state)["left_out"]
+
+
+@pytest.mark.parametrize("classes", [2, 3, 10, 16, 100])
+def test_every_class_is_held_out_alike_in_any_order(classes):
+    held = is_held_out(np.arange(classes * 200), 0.1)
+    for by_class in (held.reshape(classes, 200).mean(1), held.reshape(200, classes).mean(0)):
+        assert abs(by_class - 0.1).max() <= 0.035
+
+
+def test_a_large_dataset_holds_out_few():
+    rule = DataParameters.for_run(1_000_000, batch_size=64, epochs=90)
+    assert 2048 <= is_held_out(np.arange(1_000_000), rule.held_out).sum() <= 2100
+
+
+@pytest.mark.filterwarnings("ignore:with epochs")
+@pytest.mark.parametrize(("size", "epochs"), [(SIZE, 7), (199, 50)])
+def test_a_short_run_or_a_tiny_dataset_is_plain_cross_entropy(size, epochs):
+    rule = DataParameters.for_run(size, batch_size=64, epochs=epochs)
+    state = rule.init()
+    for epoch in range(7):
+        batch = scripted(epoch)[:size], LABELS[:size]
+        loss, state = rule.step(state, *batch, EVERYONE[:size])
+        assert loss == du.logits.cross_entropy(*batch)[0]
+    assert np.isnan(rule.compute(state)["wrong_share"])
+
+
+def test_micro_batches_add_up(finished):
+    batch = scripted(3), LABELS, EVERYONE
+    total, state = 0, finished
+    for rows in EVERYONE.reshape(4, -1):
+        loss, state = RULE.step(state, *[x[rows] for x in batch], batch_size=SIZE)
+        total += loss
+    whole, expected = RULE.step(finished, *batch)
+    assert_close(total, whole)
+    assert_identical(RULE.compute(state)["left_out"], RULE.compute(expected)["left_out"])
+
+
+@pytest.mark.parametrize("form", ["one index each", "packed"])
+def test_a_padded_sequence_is_one_sample(eager, finished, form):
+    def step(state, logits, labels, rows):
+        logits = np.stack([np.nan * logits, logits, logits], 1)
+        labels = np.stack([np.full_like(labels, -100), labels, labels], 1)
+        if form == "packed":
+            logits, labels, rows = (
+                x.reshape(4, -1, *x.shape[2:]) for x in (logits, labels, np.stack([rows] * 3, 1))
+            )
+        return RULE.step(state, eager.array(logits), labels, rows, ignore_index=-100)
+
+    found, expected = RULE.compute(play(step, RULE.init())), RULE.compute(finished)
+    assert sorted(found.pop("left_out")) == sorted(expected.pop("left_out"))
+    assert_close(found, expected)
+
+
+def test_text_whose_every_sequence_is_contradicted_is_left_alone():
+    state = RULE.init()
+    for epoch in range(EPOCHS):
+        # The label gains where the model trains, and another token is likelier everywhere.
+        logits = np.zeros((SIZE, 2, 50), "f")
+        logits[..., 1], logits[..., 0] = 4, (min(epoch, 3) * ~HELD)[:, None]
+        _, state = RULE.step(state, logits, np.zeros((SIZE, 2), int), EVERYONE)
+    assert RULE.compute(state)["began"] is None
+
+
+def test_rows_that_do_not_count_change_nothing(run, finished):
+    logits, labels, indices = scripted(3)[:6], LABELS[:6].copy(), EVERYONE[:6].copy()
+    expected = RULE.step(finished, logits[2:], labels[2:], indices[2:])
+    logits[:2], labels[0], indices[1] = np.nan, -100, -1
+    state = type(finished)(*map(run.array, finished))
+    before, arrays = snapshot(state), map(run.array, (logits, labels, indices, EVERYONE[:6] > 1))
+    assert_close(run(lambda s, *x: RULE.step(s, *x[:3], mask=x[3]), state, *arrays), expected)
     assert_identical(state, before)
 
 
-def test_rows_that_do_not_count_leave_the_gauge_and_their_records(eager):
-    logits = np.vstack([LOGITS[:2], [[0.0, -np.inf], [np.nan, 0.0]]])
-    labels, state = np.array([1, -100, 1, 0]), start((0.1, -0.15, 0.1))
-    found = RULE.step(state, eager.array(logits), labels, INDICES, ignore_index=-100)[1]
-    assert_close(found, RULE.step(state, eager.array(logits[:1]), [1], [0])[1], atol=1e-7)
+def test_a_batch_that_overflowed_leaves_the_state_alone(eager, finished):
+    logits = eager.array([[np.nan, 0, 0], [np.inf, 0, 0]])
+    loss, state = RULE.step(finished, logits, [0, 1], [2, 3])
+    eager.check(loss, np.nan)
+    assert_identical(state, finished)
 
 
-def test_a_record_does_not_depend_on_the_batch_or_the_length_of_a_sequence(eager):
-    sequences, labels = np.tile(LOGITS[0], (2, 3, 1)), [[1, 0, -100], [1, 1, 1]]
-    options = {"ignore_index": -100, "batch_size": 50}
-    state = RULE.step(RULE.init(), eager.array(sequences), labels, [2, 0], **options)[1]
-    eager.check(state.instance_velocity, 0.8 - np.array([WRONG, 0, (WRONG + RIGHT) / 2, 0]))
+def test_an_index_that_every_batch_repeats_stays_finite():
+    state = RULE.init()
+    for epoch in range(200):
+        _, state = RULE.step(state, scripted(epoch % 2)[[4] * 8], LABELS[[4] * 8], [4] * 8)
+    assert all(np.isfinite(table).all() for table in state)
 
 
-def accuracy_after(x, labels, truth, criterion, epochs):
+def test_it_resumes_bit_for_bit(eager, tmp_path):
+    like = eager.array(0.0)
+    options = {"array": eager.array, "batch": 80}
+    du.checkpoint.save(
+        tmp_path / "state", play(RULE.step, RULE.init(like), epochs=range(3), **options)
+    )
+    loaded = du.checkpoint.load(tmp_path / "state", like=RULE.init(like))
+    resumed = play(RULE.step, loaded, epochs=range(3, 8), **options)
+    assert_identical(resumed, play(RULE.step, RULE.init(like), epochs=range(8), **options))
+
+
+def test_a_long_run_keeps_its_whole_course():
+    rule = RunParameters(num_instances=4, epochs=200, held_out=0.25)
+    state = rule.init()
+    for _ in range(200):
+        _, state = rule.step(state, np.eye(4), np.arange(4), np.arange(4))
+    epochs = rule.compute(state)["history"]["epoch"]
+    assert (len(epochs), epochs[-1], np.diff(epochs).max()) == (64, 200, 4)
+
+
+def accuracy_after(x, labels, truth, criterion, *, mixup=False, epochs=20):
     torch.manual_seed(0)
     width, classes = 96, int(truth.max()) + 1
     layers = nn.Linear(x.shape[1], width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
@@ -79,17 +248,22 @@ def accuracy_after(x, labels, truth, criterion, epochs):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     for _ in range(epochs):
         for i in torch.randperm(len(labels)).split(64):
+            inputs, targets = x[i], labels[i]
+            if mixup:
+                pair = inputs, torch.eye(classes)[targets]
+                share = 1 - torch.rand(()) ** 2 / 2
+                inputs, targets = (share * each + (1 - share) * each.flip(0) for each in pair)
             optimizer.zero_grad()
-            criterion(model(x[i]), labels[i], i).backward()
+            criterion(model(inputs), targets, i).backward()
             optimizer.step()
     return (model(x).argmax(1) == truth).float().mean().item()
 
 
-def gain(x, truth, labels, epochs=20):
+def gain(x, truth, labels, **options):
     data = torch.tensor(x, dtype=torch.float32), torch.tensor(labels), torch.tensor(truth)
-    rule = DataParameters.for_run(len(x), batch_size=64, epochs=epochs)
-    plain = accuracy_after(*data, lambda z, y, _: nn.functional.cross_entropy(z, y), epochs)
-    return accuracy_after(*data, CurriculumLoss(rule), epochs) - plain
+    rule = DataParameters.for_run(len(x), batch_size=64, epochs=options.get("epochs", 20))
+    plain = accuracy_after(*data, lambda z, y, _: functional.cross_entropy(z, y), **options)
+    return accuracy_after(*data, CurriculumLoss(rule), **options) - plain
 
 
 @pytest.mark.slow
@@ -98,22 +272,29 @@ def test_it_helps_a_model_that_memorises_and_spares_one_that_underfits():
     wrong = rng.random(1024) < 0.4
     truth = rng.integers(0, 10, 1024)
     blobs = 0.7 * rng.normal(size=(10, 48))[truth] + rng.normal(size=(1024, 48))
-    assert gain(blobs, truth, (truth + wrong * rng.integers(1, 10, 1024)) % 10) > 0.2
+    labels = (truth + wrong * rng.integers(1, 10, 1024)) % 10
+    assert gain(blobs, truth, labels) > 0.2
+    assert gain(blobs, truth, labels, mixup=True) > 0.2
 
     truth, radius = rng.integers(0, 3, 1024), rng.uniform(0.2, 2, 1024)
     angle = 3.5 * radius + 2 * np.pi * truth / 3 + rng.normal(0, 0.25, 1024)
     spirals = radius[:, None] * np.stack([np.cos(angle), np.sin(angle)], 1)
     assert gain(spirals, truth, (truth + wrong) % 3) > -0.02
 
+    cluster = rng.integers(0, 400, 2048)
+    clusters = rng.normal(size=(400, 6))[cluster] + rng.normal(0, 0.1, (2048, 6))
+    assert gain(clusters, cluster % 40, cluster % 40, epochs=40) > -0.02
+
 
 def test_bad_arguments():
     for bad in ({"batch_size": 0}, {"epochs": 0}, {"num_instances": None}):
         with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
-            DataParameters.for_run(**{"num_instances": 9, "batch_size": 3, "epochs": 5, **bad})
-    with pytest.warns(UserWarning, match="next to nothing"):
+            DataParameters.for_run(**{"num_instances": 9, "batch_size": 3, "epochs": 9, **bad})
+    with pytest.warns(UserWarning, match="plain cross-entropy"):
         DataParameters.for_run(9, batch_size=3, epochs=1)
-    for bad in ({"num_classes": 3}, {"patience": -1}, {"window": 0}):
-        with pytest.raises(ValueError, match=next(iter(bad))):
-            dataclasses.replace(RULE, **bad)
+    with pytest.raises(ValueError, match="held_out"):
+        dataclasses.replace(RULE, held_out=0.9)
     with pytest.raises(TypeError, match="must be the RunState"):
-        RULE.step(DataParameters(num_instances=4).init(), LOGITS, LABELS, INDICES)
+        RULE.step(DataParameters().init(), scripted(0), LABELS, EVERYONE)
+    with pytest.raises(ValueError, match="does not belong"):
+        RULE.compute(dataclasses.replace(RULE, num_instances=9).init())

@@ -1,16 +1,19 @@
 """CurriculumLoss for torch and NNX."""
 
 import copy
+import functools
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 from flax import nnx
+from torch.utils.checkpoint import checkpoint
 
+import dualutils as du
 import dualutils.flax
 import dualutils.torch
-from dualutils.curriculum import DataParameters
+from dualutils.curriculum import DataParameters, RunParameters
 from support.gpu import costs
 from support.runner import assert_close, assert_identical, snapshot
 
@@ -53,7 +56,7 @@ def test_torch_state_follows_devices_but_not_casts():
 
 
 def test_torch_module_made_on_meta_is_restored_by_reset_parameters():
-    settings = DataParameters(num_classes=3, num_instances=5, instance_init=2.0)
+    settings = DataParameters(num_classes=3, num_instances=5, instance_lr=0.1, instance_init=2.0)
     with torch.device("meta"):
         criterion = dualutils.torch.CurriculumLoss(settings)
     for buffer in criterion.to_empty(device="cpu").buffers():
@@ -108,12 +111,57 @@ def test_options_reach_training_and_evaluation(module, array):
     assert_close(criterion(array(logits), labels), plain)
 
 
-def test_torch_per_sample_gradients_use_the_temperatures_and_leave_them():
+def test_torch_refuses_vmap_and_its_remedy_works():
     criterion = dualutils.torch.CurriculumLoss(SETTINGS)
     batch = torch.tensor(LOGITS, requires_grad=True), torch.tensor(LABELS), torch.tensor(INDICES)
     criterion(*batch)
-    before = snapshot(criterion.state)
-    with pytest.warns(UserWarning, match="cannot move them"):
-        gradients = torch.vmap(torch.func.grad(criterion))(*batch)
-    assert_identical(criterion.state, before)
+    with pytest.raises(RuntimeError, match=r"cannot learn under torch.vmap.*data_parameters.step"):
+        torch.vmap(torch.func.grad(criterion))(*batch)
+    loss = torch.func.grad(lambda *row: criterion.data_parameters.step(criterion.state, *row)[0])
+    gradients = torch.vmap(loss)(*batch)
     assert_close(gradients, 4 * torch.autograd.grad(criterion(*batch), batch[0])[0])
+
+
+def _ready_to_leave_out():
+    """A rule and a state in which one more visit puts several samples below the threshold."""
+    rule = RunParameters(num_instances=5, epochs=10, held_out=0.2)
+    state = rule.init()
+    state.status[1] = -0.01
+    return rule, state
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backward_after", ["each", "all", "all, one by one"])
+@pytest.mark.parametrize("rule", ["paper", "for_run"])
+def test_torch_under_activation_checkpointing(rule, backward_after, reentrant):
+    def train(call):
+        both = DataParameters(num_classes=3, num_instances=5, instance_lr=5.0, class_decay=0.1)
+        settings, state = (both, both.init()) if rule == "paper" else _ready_to_leave_out()
+        criterion, losses = dualutils.torch.CurriculumLoss(settings), []
+        criterion.load_state_dict(du.convert(state._asdict(), "torch"))
+        inputs = [torch.tensor(LOGITS + np.float32(n), requires_grad=True) for n in range(3)]
+        for x in inputs:
+            losses.append(call(lambda x: criterion(x.sin(), LABELS, INDICES) ** 2, x))
+            if backward_after == "each":
+                losses[-1].backward()
+        for loss in {"each": [], "all": [sum(losses)]}.get(backward_after, losses):
+            loss.backward()
+        return losses, [x.grad for x in inputs], criterion.state
+
+    found = train(functools.partial(checkpoint, use_reentrant=reentrant))
+    assert_identical(found, train(lambda function, x: function(x)))
+
+
+def test_torch_with_two_calls_in_one_checkpoint():
+    def gradient(call):
+        criterion, x = (
+            dualutils.torch.CurriculumLoss(SETTINGS),
+            torch.tensor(LOGITS).requires_grad_(),
+        )
+        call(lambda x: sum(criterion(n * x, LABELS, INDICES) for n in (1, 2)), x).backward()
+        return x.grad
+
+    found = gradient(functools.partial(checkpoint, use_reentrant=True))
+    assert_identical(found, gradient(lambda function, x: function(x)))
+    with pytest.raises(RuntimeError, match="a checkpoint of its own"):
+        gradient(functools.partial(checkpoint, use_reentrant=False))

@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import dualutils as du
-from dualutils.curriculum import DataParameters, _formulas
+from dualutils.curriculum import DataParameters, _temperatures
 from support.runner import assert_close, assert_identical
 
 SETTINGS = DataParameters(num_classes=4, num_instances=6, instance_lr=0.8, instance_decay=0.01)
@@ -147,8 +147,8 @@ def test_lr_scale_multiplies_both_rates(run):
 
 
 def test_new_rates_do_not_recompile_on_jax(monkeypatch):
-    traces, original = [], _formulas._penalties
-    monkeypatch.setattr(_formulas, "_penalties", lambda *x: traces.append(1) or original(*x))
+    traces, original = [], _temperatures._penalties
+    monkeypatch.setattr(_temperatures, "_penalties", lambda *x: traces.append(1) or original(*x))
     moved = []
     for rate in (0.1, 0.2, 0.3):
         curriculum = DataParameters(num_instances=77, instance_lr=rate, instance_decay=rate)
@@ -178,7 +178,7 @@ def test_per_sample_gradients(donate):
 @pytest.mark.parametrize("classes", [5, 2**14])
 @pytest.mark.slow
 def test_first_and_second_derivatives(classes):
-    curriculum = DataParameters(num_instances=2, instance_init=2.0)
+    curriculum = DataParameters(num_instances=2, instance_lr=0.1, instance_init=2.0)
     logits, direction = np.random.default_rng(0).normal(0, 3, (2, 2, classes)).astype("f")
     logits[0, 1], logits[1, 2] = -np.inf, -400  # Ruled out, and a label whose `p` underflows.
     labels = np.array([0, 2])

@@ -16,7 +16,9 @@ from support.runner import assert_close
 
 MEAN, TOPK, REAL_FAKE = du.metrics.Mean(), du.metrics.TopKAccuracy(), du.metrics.RealFakeAccuracy()
 EMA = du.ema.EMA(0.5, warmup=True, every=2)
-CURRICULUM = du.curriculum.DataParameters(num_classes=6, num_instances=101, class_decay=0.01)
+CURRICULUM = du.curriculum.DataParameters(
+    num_classes=6, num_instances=101, instance_lr=0.1, class_decay=0.01
+)
 
 _rng = np.random.default_rng(0)
 WEIGHTS = _rng.normal(size=(3, 6)).astype("f")

@@ -17,7 +17,9 @@ from support.versions import at_least
 
 pytestmark = pytest.mark.slow
 
-CURRICULUM = du.curriculum.DataParameters(num_classes=4, num_instances=8, class_decay=0.01)
+CURRICULUM = du.curriculum.DataParameters(
+    num_classes=4, num_instances=8, instance_lr=0.1, class_decay=0.01
+)
 
 
 def problem(device):

@@ -213,3 +213,17 @@ def test_linen_layer_across_devices():
 
     variables = model.init(jax.random.key(0), FEATURES)
     assert_close(run_sharded("pmap", epoch, variables, (FEATURES, LABELS, MASK)), LEARNED._asdict())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torch_observes_once_under_activation_checkpointing(reentrant):
+    def train(call):
+        layer = dualutils.torch.FDSLayer(du.imbalance.FDS([0, 1, 2], [0.5, 1.0, 0.5]), 2)
+        x, labels = torch.arange(8.0).view(4, 2).requires_grad_(), [0.1, 0.7, 1.2, 1.9]
+        layer(x.square(), labels)
+        layer.end_epoch()
+        call(lambda x: layer(x.sin(), labels).square(), x).sum().backward()
+        return x.grad, layer.state
+
+    found = train(lambda *x: torch.utils.checkpoint.checkpoint(*x, use_reentrant=reentrant))
+    assert_identical(found, train(lambda function, x: function(x)))

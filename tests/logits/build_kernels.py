@@ -35,6 +35,9 @@ class Recorder:
         signature, aligned = dict.fromkeys(self.kernel.arg_names, "constexpr"), {}
         for i, (name, x) in enumerate(zip(self.kernel.arg_names, arguments, strict=False)):
             is_tensor = isinstance(x, torch.Tensor)
+            if isinstance(x, float):
+                signature[name] = "fp32"
+                continue
             if not is_tensor and x in (None, 1):
                 constants[name] = x
                 continue
@@ -61,6 +64,8 @@ def launches():
         results = operators.summarize(logits, labels, mask, column)
         saved = results[2], *results[-2:]
         operators.summary_gradient(logits, labels, mask, column, *saved, results[0], *[column] * 3)
+    operators.review.review = Recorder(operators.review.review, sources)
+    operators.review_epoch(torch.zeros(512, 4), torch.zeros(11), torch.zeros(64, 5), [1.0] * 17)
     return sources
 
 

@@ -201,9 +201,9 @@ def test_they_compile_for_three_gpus(monkeypatch, tmp_path):
         x.split() for x in run_python(Path(__file__).with_name("build_kernels.py")).splitlines()
     ]
     assert collections.Counter((target, name) for target, name, size in lines if int(size)) == {
-        (target, name): 4
+        (target, name): count
         for target in ("80", "90", "gfx942")
-        for name in ("summarize_rows", "write_gradient")
+        for name, count in (("summarize_rows", 4), ("write_gradient", 4), ("review", 1))
     }
 
 

@@ -22,8 +22,8 @@ _rng = np.random.default_rng(0)
 LOGITS = np.float32(np.round(_rng.normal(0, 2, SHAPE), 1))  # With ties between the shards.
 LABELS = np.where(_rng.random(SHAPE[:2]) < 0.9, _rng.integers(0, 512, SHAPE[:2]), -100)
 INDICES = np.arange(8)
-RULE = du.curriculum.DataParameters.for_run(8, batch_size=8, epochs=20)
-PAPER = du.curriculum.DataParameters(num_instances=8, instance_init=2.0)
+RULE = du.curriculum.RunParameters(num_instances=8, epochs=20, held_out=0.2)
+PAPER = du.curriculum.DataParameters(num_instances=8, instance_lr=0.1, instance_init=2.0)
 AUDIT = du.curriculum.LabelAudit(8)
 METRICS = du.metrics.Collection(
     top=du.metrics.TopKAccuracy(),

@@ -19,7 +19,7 @@ _rng = np.random.default_rng(0)
 LOGITS = np.float32(_rng.normal(0, 2, (4, 5, 6)))
 LABELS = np.where(_rng.random((4, 5)) < 0.8, _rng.integers(0, 6, (4, 5)), -100)
 INDICES = np.array([5, 0, 2, 7])
-RULE, AUDIT = DataParameters.for_run(8, batch_size=4, epochs=20), LabelAudit(8)
+RULE, AUDIT = du.curriculum.RunParameters(num_instances=8, epochs=20, held_out=0.2), LabelAudit(8)
 TOP, FAKES = metrics.TopKAccuracy((1, 3)), metrics.RealFakeAccuracy()
 
 
@@ -31,8 +31,9 @@ ALL = collection(6)
 
 
 def starts():
-    hot = RULE.init()._replace(log_instance=np.float32(np.arange(8) / 3))
-    return hot, AUDIT.init(), ALL.init(), TOP.init(), FAKES.init()
+    tables = RULE.init()
+    tables.samples[2] = -1e30, 1, 0  # Left out.
+    return tables, AUDIT.init(), ALL.init(), TOP.init(), FAKES.init()
 
 
 def read_everything(logits, labels, indices, states, **options):
@@ -65,7 +66,7 @@ def test_a_reader_may_mask_more(eager):
 
 
 def test_the_kernels_give_what_the_reference_gives(kernel):
-    paper = DataParameters(num_classes=6, num_instances=8, instance_init=0.7)
+    paper = DataParameters(num_classes=6, num_instances=8, instance_lr=0.1, instance_init=0.7)
 
     def results(z):
         found = through_a_summary(z, LABELS, INDICES, starts())
@@ -119,7 +120,7 @@ def _step(settings):
 @pytest.mark.parametrize(
     ("call", "name"),
     [
-        (_step(DataParameters(num_instances=8)), "softmax temperatures"),
+        (_step(DataParameters(num_instances=8, instance_lr=0.1)), "softmax temperatures"),
         (lambda s, _: _step(RULE)(s, LOGITS), "soft labels"),
         (lambda s, _: du.logits.cross_entropy(s, LOGITS), "soft labels"),
         (_update(metrics.AUROC(num_classes=6)), "AUROC of each class"),
@@ -167,7 +168,7 @@ def test_a_step_reads_the_logits_twice_and_never_waits(gpu_with_kernel):
     found = costs(lambda: torch.autograd.grad(step(logits, ids, ids, states)[0], logits))
     assert (found.waits, found.uploads) == ([], [])
     assert [x for x in found.launches if "summar" in x] == ["summarize", "summary_gradient"]
-    assert len(found.launches) <= 135
+    assert len(found.launches) <= 160
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import dualutils_jax
 import dualutils_torch
 from dualutils._cli.check import catalogue, command
 from dualutils._core import numerics
+from dualutils.curriculum import _review
 from support.processes import run_python
 
 
@@ -81,8 +82,8 @@ def test_every_array_utility_has_a_case():
     # These compute nothing on a device, or need weights that are not generated.
     exempt = {"kernel_window", "regions", "load_statistics", "save_statistics", "save_image_grid"}
     exempt |= {"DINOv2", "GanMetricsInception", "Evaluation", "Statistics", "statistics"}
-    # Protocols, DataParameters with one more setting, and a call that reads snapshots.
-    exempt |= {"Average", "Metric", "RunParameters", "reconstruct"}
+    # Protocols, what DataParameters.for_run returns, and a call that reads snapshots.
+    exempt |= {"Average", "Curriculum", "Metric", "RunParameters", "reconstruct"}
     covered = {case.utility for case in catalogue.all_cases()}
     for topic in ("ema", "metrics", "curriculum", "imbalance", "tokens", "generative"):
         module = getattr(du, topic)
@@ -104,6 +105,16 @@ def test_planted_ties(check, monkeypatch):
     monkeypatch.setattr(dualutils_torch, "top_indices", lambda x, k: x.topk(k).indices)
     status, failed = check("metrics.topk")
     assert (status, list(failed)) == (1, [("metrics.topk", "torch")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "value"), [("_EXTRA", -1200.0), ("_LEAD", 30.0)])
+def test_a_fault_that_every_backend_shares_in_the_curriculum(check, monkeypatch, name, value):
+    monkeypatch.setattr(command, "installed_backends", lambda: ["numpy", "torch"])
+    monkeypatch.setattr(_review, name, value)
+    monkeypatch.setattr(_review, "_MOST_IF_LATE", 0.0)
+    status, failed = check("curriculum.DataParameters")
+    assert (status, {backend for _, backend in failed}) == (1, {"numpy", "torch"})
 
 
 def test_a_planted_dtype(check, monkeypatch):

@@ -115,3 +115,17 @@ def test_a_missing_matplotlib_names_the_extra(monkeypatch):
 def test_importing_it_does_not_import_matplotlib():
     code = "import sys, dualutils.plot; print('matplotlib' in sys.modules)"
     assert run_python("-c", code).strip() == "False"
+
+
+def test_the_curriculum_s_course():
+    rule = du.curriculum.RunParameters(num_instances=8, epochs=4, held_out=0.25)
+    state = rule.init()
+    assert du.plot.curriculum(rule.compute(state)).get_title() == "No sample was left out"
+    for epoch in range(4):
+        _, state = rule.step(state, epoch * np.eye(8), np.arange(8), np.arange(8))
+    result = rule.compute(state) | {"began": 2.0, "left_out": np.arange(1200)}
+    ax = du.plot.curriculum(result)
+    assert ax.get_title() == "Left out 1,200 samples, beginning after epoch 2"
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), 1 / (1 + 7 / np.exp(range(4))), rtol=1e-5)
+    with pytest.raises(ValueError, match="no 'left_out'"):
+        du.plot.curriculum(state)

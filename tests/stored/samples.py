@@ -200,8 +200,7 @@ def read_temperatures(settings, state):
 
 
 def read_run(settings, state):
-    tables = {name: getattr(state, name) for name in ("log_instance", "instance_velocity", "gauge")}
-    return {"exact": tables, **read_temperatures(settings, state)}
+    return {"left_out": read_temperatures(settings, state)["temperature"] > 2}
 
 
 def curriculum(settings, batch=indexed, read=read_temperatures, **options):
@@ -278,7 +277,9 @@ POST_HOC = partial(ema.PostHocEMA, (0.2, 0.1))
 
 STATES = {
     "curriculum": curriculum(both_kinds),
-    "curriculum_of_instances": curriculum(partial(DataParameters, num_instances=INSTANCES)),
+    "curriculum_of_instances": curriculum(
+        partial(DataParameters, num_instances=INSTANCES, instance_lr=0.1)
+    ),
     "for_run": curriculum(for_run, memorised, read_run, steps=RUN_STEPS),
     "audit": streaming(partial(LabelAudit, INSTANCES), audited),
     "ema": average(partial(ema.EMA, 0.75, warmup=True, start=1)),

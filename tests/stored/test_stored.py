@@ -66,6 +66,16 @@ def unpickled(release, name, form):
 def assert_as_released(actual, release, name, prefix=""):
     """Every result that the release gave is given again. A later one may give more."""
     expected = {k: x for k, x in results_of(release)[name].items() if k.startswith(prefix)}
+    if "for_run" in name and release == "0.2.0":
+        # Its rule has been replaced. The hot samples stay out, and the others go on as before.
+        expected = {
+            k: x for k, x in expected.items() if "temperature" not in k and "exact" not in k
+        }
+        for when in ["loaded"] if prefix else ["loaded", "next"]:
+            expected[f"{when}/left_out"] = (
+                np.array(results_of(release)[name]["loaded/temperature"]) > 2
+            )
+            assert np.flatnonzero(expected[f"{when}/left_out"]).tolist() == HOT
     assert expected
     for key, value in expected.items():
         if key.startswith("loaded/exact/") or np.asarray(value).dtype.kind in "biu":
@@ -73,10 +83,6 @@ def assert_as_released(actual, release, name, prefix=""):
         else:
             np.testing.assert_allclose(actual[key], value, rtol=2e-5, atol=2e-6, err_msg=key)
         assert np.shape(actual[key]) == np.shape(value), key
-    if "for_run" in name and not prefix:
-        before, after = (np.array(actual[f"{when}/temperature"]) for when in ("loaded", "next"))
-        assert np.flatnonzero(before != 1).tolist() == HOT
-        assert after[HOT].tolist() == before[HOT].tolist()
 
 
 @pytest.mark.parametrize("release", RELEASES)

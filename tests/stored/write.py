@@ -17,12 +17,11 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import torch
 
 import dualutils as du
 from stored import trainers
-from stored.samples import HOT, SAMPLES, STATES
+from stored.samples import SAMPLES, STATES
 
 RELEASE, TESTS = Path.cwd(), Path(__file__).parents[1]
 
@@ -56,13 +55,6 @@ def stored_forms(sample, subject, scratch):
             yield form, pickled(subject if form == "pickle" else sample.save(subject))
 
 
-def require_hot_and_cold(results):
-    before, after = (np.array(results[f"{when}/temperature"]) for when in ("loaded", "next"))
-    assert np.flatnonzero(before != 1).tolist() == HOT, before
-    assert after[-1] > 1, after
-    assert np.all(results["loaded/exact/gauge"])
-
-
 def collect(scratch):
     files, results, names = {}, {}, dict(public_names())
     for module, values in names.items():
@@ -76,8 +68,6 @@ def collect(scratch):
         subject = sample.trained()
         files |= {f"{name}/{form}": data for form, data in stored_forms(sample, subject, scratch)}
         results[name] = sample.go_on(subject)
-        if "for_run" in name:
-            require_hot_and_cold(results[name])
 
     for name, train in trainers.TRAINERS.items():
         folder = scratch / name

@@ -26,7 +26,9 @@ class Classifier(pl.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
-        self.criterion = CurriculumLoss(du.curriculum.DataParameters(num_instances=20))
+        self.criterion = CurriculumLoss(
+            du.curriculum.DataParameters(num_instances=20, instance_lr=0.1)
+        )
         self.stepped, self.evaluated = [], []
 
     def training_step(self, batch):

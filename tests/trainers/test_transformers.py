@@ -26,7 +26,9 @@ class Classifier(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.net = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2))
-        self.criterion = CurriculumLoss(du.curriculum.DataParameters(num_instances=24))
+        self.criterion = CurriculumLoss(
+            du.curriculum.DataParameters(num_instances=24, instance_lr=0.1)
+        )
 
     def forward(self, x, labels, index):
         logits = self.net(x)

@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from dualutils_torch.kernels import summary
+from dualutils_torch.kernels import review, summary
 
 IS_INTERPRETED = not isinstance(summary.summarize_rows, triton.JITFunction)
 
@@ -103,6 +103,15 @@ def summary_gradient(
         summary.write_gradient, programs, grid, *columns, *upstream, gradient, *gradient.stride()
     )
     return gradient.view(logits.shape)
+
+
+@torch.library.custom_op(
+    "dualutils::review_epoch", mutates_args=("histograms", "status", "history")
+)
+def review_epoch(histograms: Tensor, status: Tensor, history: Tensor, numbers: list[float]) -> None:
+    sizes = {"BINS": len(histograms) // 2, "HISTORY": len(history)}
+    with _running_on(status.device):
+        review.review[(1,)](histograms, status, history, *numbers, **sizes, num_warps=_WARPS)
 
 
 summarize.register_fake(_new_results)

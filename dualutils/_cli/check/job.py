@@ -132,7 +132,9 @@ def _metrics(_: Tree, batch: Tree, across: Across) -> Tree:
 def _curriculum(_: Tree, batch: Tree, across: Across) -> Tree:
     *arguments, mask = batch
     instances = _ROWS_PER_RANK * du.distributed.world_size()
-    curriculum = du.curriculum.DataParameters(num_classes=4, num_instances=instances)
+    curriculum = du.curriculum.DataParameters(
+        num_classes=4, num_instances=instances, instance_lr=0.1
+    )
     state = as_precise_as(batch[0], curriculum.init(like=batch[0]))
     return curriculum.step(state, *arguments, mask=mask, across=across)
 

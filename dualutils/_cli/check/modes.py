@@ -85,7 +85,9 @@ def _adapters(hooks: SelfCheck, repeat: _Repeat) -> Iterator[Case]:
     if not all(map(importlib.util.find_spec, {"flax": ["flax", "optax"]}.get(name, []))):
         return
     data = Inputs()
-    curriculum = du.curriculum.DataParameters(num_classes=5, num_instances=8, class_decay=0.01)
+    curriculum = du.curriculum.DataParameters(
+        num_classes=5, num_instances=8, instance_lr=0.1, class_decay=0.01
+    )
     fds = du.imbalance.FDS((0, 1, 2, 3, 4), (0.5, 1.0, 0.5))
 
     def adapter(kind: str) -> Any:

@@ -1,5 +1,6 @@
 """Kernels on the tables that hold a few numbers for each sample of a dataset."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from dualutils._core.types import Array
@@ -8,6 +9,9 @@ from dualutils._core.types import Array
 class Tables(Protocol):
     def host_views(self, values: list[Any]) -> list[Any] | None:
         """`values` with each array as a writable NumPy view, if that is possible and faster."""
+
+    def review_epoch(self, tables: Sequence[Array], numbers: Sequence[float]) -> bool:
+        """Run a kernel of the curriculum's `review_if_due` in place. False if there is none."""
 
     def max_rows(self, table: Array, ids: Array, rows: Array) -> Array:
         """`table[ids] = max(table[ids], rows)` with every repeat counted, in place if possible."""

@@ -8,13 +8,41 @@ import numpy as np
 import dualutils as du
 from dualutils._cli.check.case import Case, Inputs, Step, as_precise_as
 from dualutils._core.types import Array, Tree
+from dualutils.curriculum._selection import is_held_out
+
+_SIZE, _EPOCHS = 200, 8
+
+
+def _scripted_run() -> tuple[Array, Array]:
+    """A model's logits in each epoch, as it grows surer of all but the held-out samples.
+
+    The class is always 0, and every seventh label is wrong.
+    """
+    held = is_held_out(np.arange(_SIZE), 0.1)
+    lead = np.where(held, 1.0, np.linspace(0.5, 4, _EPOCHS)[:, None])
+    labels = np.int64(np.arange(_SIZE) % 7 == 0)
+    lead = np.where(labels == 1, 3.0, lead)
+    return np.stack([lead, 0 * lead], -1).astype(np.float32), labels
+
+
+def _memorise(logits: Array, labels: Array) -> Tree:
+    rule = du.curriculum.DataParameters.for_run(_SIZE, batch_size=_SIZE, epochs=_EPOCHS)
+    state, indices = rule.init(like=logits), np.arange(_SIZE)
+    for epoch in range(_EPOCHS):
+        _, state = rule.step(state, logits[epoch], labels, indices, donate=True)
+    return rule.temperature(state, labels, indices) > 1
+
+
+def _as_scripted(logits: Array, labels: Array) -> Array:
+    """The wrong labels are left out. This owes nothing to the rule's own formulas."""
+    return labels == 1
 
 
 def cases(data: Inputs) -> Iterator[Case]:
     curriculum = du.curriculum.DataParameters(
-        num_classes=5, num_instances=8, class_decay=0.01, instance_init=0.5
+        num_classes=5, num_instances=8, instance_lr=0.1, class_decay=0.01, instance_init=0.5
     )
-    untuned = du.curriculum.DataParameters.for_run(8, batch_size=4, epochs=20)
+    untuned = du.curriculum.RunParameters(num_instances=8, epochs=20, held_out=0.25)
     audit = du.curriculum.LabelAudit(8)
 
     def step(logits: Array, labels: Array, indices: Array, mask: Array, state: Any = None) -> Any:
@@ -49,6 +77,7 @@ def cases(data: Inputs) -> Iterator[Case]:
         (batch[0], data.between(0, 0.4, 12, 5), batch[2]),
         init=untuned.init,
     )
+    yield Case("curriculum.DataParameters", _memorise, _scripted_run(), reference=_as_scripted)
     yield Step(
         "curriculum.LabelAudit",
         lambda state, *batch: audit.update(state, *batch[:3], mask=batch[3], donate=True),
