@@ -7,11 +7,15 @@ import numpy as np
 from dualutils_numpy.arrays import writable
 from dualutils_numpy.rows import combine_rows
 
-__all__ = ["descend_rows", "host_views", "max_rows", "review_epoch"]
+__all__ = ["descend_rows", "host_views", "max_rows", "outlive", "review_epoch"]
 
 
 def host_views(values: list[Any]) -> None:
     return None
+
+
+def outlive(rows: Any) -> Any:
+    return rows
 
 
 def review_epoch(tables: Any, numbers: Any) -> bool:

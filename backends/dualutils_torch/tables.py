@@ -11,7 +11,7 @@ from dualutils_torch.logits import uses_kernel
 from dualutils_torch.rows import add_rows
 from dualutils_torch.versions import write_back
 
-__all__ = ["descend_rows", "host_views", "max_rows", "review_epoch"]
+__all__ = ["descend_rows", "host_views", "max_rows", "outlive", "review_epoch"]
 
 _NUMPY_DTYPES = (torch.float32, torch.int64, torch.int32, torch.bool, torch.float64)
 
@@ -21,6 +21,25 @@ def host_views(values: list[Any]) -> list[Any] | None:
         if isinstance(x, Tensor) and not (can_branch_on(x) and x.dtype in _NUMPY_DTYPES):
             return None
     return [x.numpy(force=True) if isinstance(x, Tensor) else x for x in values]
+
+
+def outlive(rows: Tensor) -> Tensor:
+    # The compiler would read the table again in the backward pass, but cannot repeat this operator.
+    return torch.ops.dualutils.outlive(rows) if torch.compiler.is_compiling() else _once(rows)  # type: ignore[no-any-return]
+
+
+def _once(rows: Tensor) -> Tensor:
+    if torch._C._current_graph_task_id() != -1:
+        raise RuntimeError(
+            "activation checkpointing is repeating a step that changed the curriculum's state in "
+            "place. Call the loss outside the checkpoint, or use CurriculumLoss uncompiled"
+        )
+    return rows
+
+
+torch.library.define("dualutils::outlive", "(Tensor rows) -> Tensor")
+torch.library.impl("dualutils::outlive", "default", lambda rows: _once(rows).clone())
+torch.library.register_fake("dualutils::outlive", lambda rows: torch.empty_like(rows))
 
 
 def review_epoch(tables: Sequence[Tensor], numbers: Sequence[float]) -> bool:

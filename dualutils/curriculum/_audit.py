@@ -190,10 +190,9 @@ def _look_wrong(
     contradicted: NDArray[np.bool_] = spared < 0
     if not contradicted.any() or not (margin > 0).any():
         return contradicted
-    # Wrong labels that were memorised gather near 0. Without such a heap, the negative margins may
-    # be only the tail of the hard samples, and the list is cut to the share that looks wrong.
-    scaled = margin / np.median(margin[margin > 0])
-    if (abs(scaled) < 0.25).sum() >= (abs(scaled - 0.5) < 0.25).sum():
+    # If about as many margins lie as far above the usual one, the negative ones may be only the
+    # tail of the hard samples. The list is then cut to the share that looks wrong.
+    if (margin > 2 * np.median(margin[margin > 0])).sum() < contradicted.sum() / 2:
         return contradicted
     confidence = np.maximum(at_label, at_rival)
     error = contradicted[confidence >= np.median(confidence)].mean()

@@ -88,29 +88,32 @@ class DataParameters(Curriculum):
     def for_run(num_instances: int, *, batch_size: int, epochs: float) -> RunParameters:
         """A rule that leaves out wrong labels once the model memorises, and needs no tuning.
 
+        It holds up to a tenth of the samples out of the loss for half of the run. With fewer than
+        8 epochs or 200 samples, it is plain cross-entropy.
+
         Args:
             num_instances: The size of the dataset.
-            batch_size: How many samples one optimiser step sees. The rule counts samples, and so
-                does the same at any.
-            epochs: How many times the run will see each sample.
+            batch_size: How many samples (or sequences, or images) one optimiser step sees, over
+                all replicas and micro-batches.
+            epochs: How many times the loss will be given each sample.
 
         Returns:
             The settings, with the same calls as these.
 
         >>> DataParameters.for_run(10_000, batch_size=128, epochs=80)
-        RunParameters(num_instances=10000, epochs=80.0, held_out=0.1)
+        RunParameters(num_instances=10000, batch_size=128, epochs=80.0, held_out=0.1)
         """
-        validation.integer("batch_size", batch_size)
         epochs = validation.number("epochs", epochs, 0, above=True)
-        if epochs < _run.FEWEST_EPOCHS:
+        size = validation.integer("num_instances", num_instances, minimum=0)
+        held_out = _run.held_out_share(size, epochs)
+        if held_out == 0:
             validation.warn_once(
                 "curriculum for a short run",
-                f"with epochs={epochs:g} the loss is plain cross-entropy, since it takes "
-                f"{_run.FEWEST_EPOCHS} to tell wrong labels from those that are not learned yet",
+                f"the loss is plain cross-entropy, since it takes {_run.FEWEST_EPOCHS} epochs and "
+                f"{_run.FEWEST_SAMPLES} samples to tell wrong labels from those not learned yet",
             )
-        size = validation.integer("num_instances", num_instances, minimum=0)
         return RunParameters(
-            num_instances=size, epochs=epochs, held_out=_run.held_out_share(size, epochs)
+            num_instances=size, batch_size=batch_size, epochs=epochs, held_out=held_out
         )
 
     def init(self, like: Array = None) -> CurriculumState:

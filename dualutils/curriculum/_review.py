@@ -36,6 +36,7 @@ _EXTRA = 1.2  # The lowest estimate of a run is too low, and a wrong label costs
 
 class Plan(NamedTuple):
     size: int
+    batch_size: int
     epochs: float
     held_out: float
     release: float  # The epoch from which no sample is held out.

@@ -9,7 +9,7 @@ import numpy as np
 
 from dualutils._core import states, upgrades, validation
 from dualutils._core.arrays import to_numpy
-from dualutils._core.backends import backend_for
+from dualutils._core.backends import backend_for, backend_of
 from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
@@ -30,12 +30,15 @@ class RunParameters(Curriculum):
 
     Args:
         num_instances: The size of the dataset.
+        batch_size: How many samples one optimiser step sees. A call with more indices is taken
+            to have one for each token.
         epochs: How many times the run will see each sample.
         held_out: The share of the samples whose loss counts for nothing in the first half of the
             run. At 0, the loss is plain cross-entropy.
     """
 
     num_instances: int
+    batch_size: int = 1
     epochs: float
     held_out: float
 
@@ -43,6 +46,7 @@ class RunParameters(Curriculum):
         validation.set_fields(
             self,
             num_instances=validation.integer("num_instances", self.num_instances, minimum=0),
+            batch_size=validation.integer("batch_size", self.batch_size),
             epochs=validation.number("epochs", self.epochs, 0, above=True),
             held_out=validation.number("held_out", self.held_out, 0, 0.5),
         )
@@ -84,7 +88,7 @@ class RunParameters(Curriculum):
     def _own(self, state: Any) -> RunState:
         own = validation.require_state("state", state, RunState)
         if own.samples is None:  # A pickle of 0.2.0, which had its temperatures in second place.
-            own = RunState(**upgrade_state({"log_instance": to_numpy(own[1])}))
+            own = RunState(**upgrade_state({"log_instance": own[1]}))
         states.require_shape("state", own.samples, (self.num_instances, 3), self)
         return own
 
@@ -98,7 +102,9 @@ class RunParameters(Curriculum):
         used: Any,
         options: dict[str, Any],
     ) -> Stepped:
-        plan = Plan(self.num_instances, self.epochs, self.held_out, self.epochs / 2)
+        plan = Plan(
+            self.num_instances, self.batch_size, self.epochs, self.held_out, self.epochs / 2
+        )
         return _selection.step(backend, state, batch, indices, numbers, used, plan=plan, **options)
 
     def _temperature(
@@ -122,15 +128,19 @@ def held_out_share(num_instances: int, epochs: float) -> float:
 def upgrade_state(old: Mapping[str, Any]) -> dict[str, Any]:
     """0.2.0 gave each sample a temperature. Those above 2 stay out, and the rule starts anew."""
     log = old["log_instance"]
-    state, hot = _selection.new_state(len(log)), log > math.log(2)
-    state.samples[hot, 0], state.samples[hot, 1] = _review.NOBODY * 1e10 * log[hot], 1
-    return state._asdict()
+    backend = backend_of(log)
+    xp, state = backend.xp, _selection.new_state(log.shape[0])
+    hot = xp.astype(log > math.log(2), log.dtype)
+    samples = xp.stack([hot * log * (_review.NOBODY * 1e10), hot, xp.zeros_like(hot)], axis=1)
+    return state._replace(samples=samples)._asdict()
 
 
 def _upgrade_settings(old: Mapping[str, Any]) -> dict[str, Any]:
     """0.2.0 kept the length of the run only in its rate, 400 / (epochs + 20)."""
     size, epochs = old["num_instances"], max(round(400 / max(old["instance_lr"], 1e-6) - 20, 6), 1)
-    return {"num_instances": size, "epochs": epochs, "held_out": held_out_share(size, epochs)}
+    return vars(
+        RunParameters(num_instances=size, epochs=epochs, held_out=held_out_share(size, epochs))
+    )
 
 
 upgrades.register(

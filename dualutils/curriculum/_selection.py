@@ -23,8 +23,8 @@ from dualutils.curriculum._review import Plan, Status
 _READ = ("log_prob", "confidence", "margin", "rival", "label")
 _COUNTED_CLASSES = 4096  # Later classes share these counts, as the state cannot know how many come.
 _WIDEST_MARGIN = 100.0  # So that a class which -inf rules out gives a number.
-# Steps of 0.618 of a circle spread the held-out samples evenly, in any order of the classes.
-_CIRCLE, _STEP = 32_749, 20_241
+# The hash squares the index. Even steps would hold out whole classes where those take turns.
+_PRIME, _FACTOR = 32_749, 20_241
 
 
 class RunState(NamedTuple):
@@ -52,7 +52,8 @@ def new_state(size: int) -> RunState:
 
 
 def is_held_out(indices: Array, share: float) -> Array:
-    return indices % _CIRCLE * _STEP % _CIRCLE < math.ceil(share * _CIRCLE)
+    small = indices % _PRIME  # So that every product fits 32 bits.
+    return small * _FACTOR % _PRIME * small % _PRIME < math.ceil(share * _PRIME)
 
 
 def mean_margin(samples: Array) -> Array:
@@ -91,7 +92,10 @@ def step(
     replicas: Replicas,
 ) -> Stepped:
     ids, in_range = numerics.clip_ids(backend, _batches.flat(backend, indices), plan.size)
-    weights = _weigh(backend, state, ids, plan) if used is None else used
+    weights = used
+    if used is None:
+        weights = _weigh(backend, state, ids, plan)
+        weights = backend.outlive(weights) if donate else weights
     losses, _, summary = loss.cross_entropy(
         backend, batch, ignore_index, _READ, numbers.label_smoothing
     )
@@ -100,7 +104,8 @@ def step(
     visits = []
     if used is None and plan.size > 0 and losses.shape[0] > 0:
         counted = numerics.combine_masks(mask, in_range)
-        visits = _observe(backend, state, summary, counted, ids, packed=indices.ndim > 1)
+        packed = indices.ndim > 1 or ids.shape[0] > plan.batch_size  # Maybe one for each token.
+        visits = _observe(backend, state, summary, counted, ids, packed=packed)
     losses = _batches.spoil(backend, losses * weight, in_range, mask)
     mean, _, visits = _batches.mean_loss(
         backend, losses, mask, numbers.batch_size, visits, replicas
@@ -144,7 +149,9 @@ def _observe(
     if ids.shape[0] < values.shape[0]:
         values = _batches.by_index(backend, values, ids.shape[0]).sum(1)
     if packed:
-        # Neighbours with one index are one sequence.
+        # The rows that share an index are one sequence.
+        order = backend.top_indices(ids, ids.shape[0])
+        ids, values = backend.take_rows(ids, order), backend.take_rows(values, order)
         starts = xp.concat([xp.ones_like(ids[:1]), backend.as_index(ids[1:] != ids[:-1])])
         runs = xp.cumsum(starts, 0) - 1
         values, ids = [backend.sum_rows(x, runs, ids.shape[0]) for x in (values, ids * starts)]

@@ -55,19 +55,22 @@ def penalty(log: Array, decay: float) -> Array:
     return decay / 2 * log**2
 
 
-def _look_up(backend: Backend, table: Array, ids: Array, valid: Array) -> _Rows:
+def _look_up(
+    backend: Backend, table: Array, ids: Array, valid: Array, donate: bool = False
+) -> _Rows:
     log = backend.widen(_batches.take(backend, table, ids))
+    log = backend.outlive(log) if donate else log
     return _Rows(ids, valid, log, backend.xp.exp(log))
 
 
 def _entries(
-    backend: Backend, state: CurriculumState, labels: Array, indices: Array
+    backend: Backend, state: CurriculumState, labels: Array, indices: Array, donate: bool = False
 ) -> dict[str, _Rows]:
     found = {}
     for kind, ids in (("class", labels), ("instance", indices)):
         if (table := getattr(state, f"log_{kind}")) is not None:
             clipped = numerics.clip_ids(backend, _batches.flat(backend, ids), table.shape[0])
-            found[kind] = _look_up(backend, table, *clipped)
+            found[kind] = _look_up(backend, table, *clipped, donate)
     return found
 
 
@@ -117,7 +120,7 @@ def step(
     entries = used
     if entries is None:
         labels = None if state.log_class is None else loss.classes_of(backend, batch)
-        entries = _entries(backend, state, labels, indices)
+        entries = _entries(backend, state, labels, indices, donate)
     learns = used is None and len(entries) > 0
     sigma, in_range = _combine(backend, entries, math.prod(shape))
     losses, weight, summary = loss.cross_entropy(

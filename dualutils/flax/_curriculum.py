@@ -79,8 +79,8 @@ class CurriculumLoss(StatefulModule[Any]):
         """
         if any(upgrades.find(vars(self), self._state_type._fields)):
             raise ValueError(
-                "this module was updated with the state of an earlier release. Load that state "
-                "with dualutils.checkpoint.load(path, like=nnx.state(module)), which upgrades it"
+                "this module was updated with the state of an earlier release. Save that state, "
+                "and load it with dualutils.checkpoint.load(path, like=nnx.state(module))"
             )
         options: dict[str, Any] = {
             "mask": mask,

@@ -31,12 +31,12 @@ def curriculum(result: Any, *, ax: "Axes | None" = None) -> "Axes":
     ax.plot(epoch, history["wrong_share"], color=_canvas.ORANGE, label="Estimated share wrong")
     area: dict[str, Any] = {"step": "post", "color": _canvas.ORANGE, "alpha": 0.2, "linewidth": 0}
     ax.fill_between(epoch, history["left_out"], label="Share left out", **area)
-    if began is None:
-        ax.set_title("No sample was left out")
-    else:
+    title = f"Left out {len(left_out):,} samples" if len(left_out) else "No sample is left out"
+    if began is not None:
         ax.axvline(began, color=_canvas.GREY, linewidth=0.8)
-        ax.set_title(f"Left out {len(left_out):,} samples, beginning after epoch {began:.3g}")
+        title += f", beginning after epoch {began:.3g}"
+    ax.set_title(title)
     ax.set(xlabel="Epoch", xlim=(0, None), ylim=(0, 1))
-    ax.legend(frameon=False, ncols=2, loc="upper center")
+    ax.legend(frameon=False, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.14))
     ax.spines[["top", "right"]].set_visible(False)
     return ax

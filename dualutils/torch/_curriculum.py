@@ -12,7 +12,7 @@ from dualutils._core.labels import read_ignore_index
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary
 from dualutils._core.types import Across, Array
-from dualutils.curriculum import Curriculum
+from dualutils.curriculum import Curriculum, RunParameters
 from dualutils.curriculum._base import Numbers
 from dualutils.curriculum._parameters import NO_TABLES, PLAIN
 from dualutils.torch._recomputation import Memory, is_recomputing
@@ -89,6 +89,12 @@ class CurriculumLoss(StatefulModule[Any]):
         if is_recomputing():
             return cast(Tensor, step(self._memory.recall("CurriculumLoss")).loss)
         position = None if torch.compiler.is_compiling() else self._memory.position()
+        is_untuned = isinstance(self.data_parameters, RunParameters)
+        if is_untuned and position is not None and self._memory.was_just_given(logits):
+            raise ValueError(
+                "CurriculumLoss got the same logits twice, and would take one of their labels for "
+                "a wrong one. For mixup, make one call with the mixed targets as labels"
+            )
         stepped = step()
         self._store(stepped.state)
         if position is not None:

@@ -14,7 +14,7 @@ from support.meshes import AXIS, every_style, run_sharded
 from support.runner import assert_close
 
 ONE_TABLE = DataParameters(num_instances=9, instance_lr=0.1)
-FOR_RUN = RunParameters(num_instances=9, epochs=10, held_out=0.1)
+FOR_RUN = RunParameters(num_instances=9, batch_size=8, epochs=10, held_out=0.1)
 TWO_TABLES = DataParameters(
     num_classes=4, num_instances=9, instance_lr=0.1, instance_decay=0.1, instance_init=2
 )
@@ -23,7 +23,7 @@ _rng = np.random.default_rng(0)
 BATCH = _rng.normal(size=(8, 4)).astype("f"), _rng.integers(0, 4, 8), _rng.integers(0, 9, 8)
 
 
-@pytest.mark.parametrize(("settings", "most"), [(ONE_TABLE, 31), (FOR_RUN, 80)], ids=["one", "run"])
+@pytest.mark.parametrize(("settings", "most"), [(ONE_TABLE, 31), (FOR_RUN, 84)], ids=["one", "run"])
 def test_how_many_operations_a_step_launches(gpu_with_kernel, settings, most):
     gpu = gpu_with_kernel
     batch, criterion = [torch.tensor(x, device=gpu) for x in BATCH], CurriculumLoss(settings)

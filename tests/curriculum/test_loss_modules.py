@@ -165,3 +165,50 @@ def test_torch_with_two_calls_in_one_checkpoint():
     assert_identical(found, gradient(lambda function, x: function(x)))
     with pytest.raises(RuntimeError, match="a checkpoint of its own"):
         gradient(functools.partial(checkpoint, use_reentrant=False))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torch_refuses_the_recomputations_that_it_cannot_follow(reentrant):
+    criterion = dualutils.torch.CurriculumLoss(SETTINGS)
+    saving = functools.partial(checkpoint, use_reentrant=reentrant)
+    compiled = functools.partial(torch.compile, backend="aot_eager")
+    ids = torch.tensor(LABELS), torch.tensor(INDICES)
+
+    def loss(x):
+        return criterion(x.sin(), *ids)
+
+    for call, message in [
+        (lambda x: checkpoint(saving, loss, x, use_reentrant=True), "nested checkpoints"),
+        (lambda x: saving(compiled(loss), x), "repeating a step"),
+        (
+            lambda x: saving(lambda x: SETTINGS.step(criterion.state, x, *ids, donate=True)[0], x),
+            "repeating a step",
+        ),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            call(torch.tensor(LOGITS, requires_grad=True)).backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["paper", "for_run"])
+def test_torch_compiled_takes_its_gradient_at_the_state_before_the_step(rule):
+    def gradients(prepare):
+        by_class = DataParameters(num_classes=3, class_lr=5.0)
+        untuned = RunParameters(num_instances=4, epochs=4, held_out=0.3)
+        criterion = prepare(
+            dualutils.torch.CurriculumLoss(by_class if rule == "paper" else untuned)
+        )
+        x, ids = torch.tensor(LOGITS, requires_grad=True), (torch.tensor(LABELS), torch.arange(4))
+        return [torch.autograd.grad(criterion(x, *ids), x) for _ in range(3)]
+
+    compiled = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    assert_close(gradients(compiled), gradients(lambda module: module))
+
+
+def test_torch_refuses_mixup_as_two_calls():
+    criterion = dualutils.torch.CurriculumLoss(_ready_to_leave_out()[0])
+    logits = torch.tensor(LOGITS, requires_grad=True).sin()
+    criterion(logits, LABELS, INDICES)
+    with pytest.raises(ValueError, match=r"same logits twice.*mixed targets"):
+        criterion(logits, LABELS[::-1], INDICES[::-1])

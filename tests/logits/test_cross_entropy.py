@@ -124,6 +124,11 @@ def test_logits_changed_in_place_give_one_error_at_every_size(classes):
             loss.backward()
 
 
+def test_a_single_logit_with_float_labels_is_refused():
+    with pytest.raises(ValueError, match=r"two columns \(0, z\)"):
+        cross_entropy([[2.0], [-1.0]], [[1.0], [0.0]])
+
+
 def test_a_dtensor_is_refused_by_name():
     dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
     try:

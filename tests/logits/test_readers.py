@@ -19,7 +19,10 @@ _rng = np.random.default_rng(0)
 LOGITS = np.float32(_rng.normal(0, 2, (4, 5, 6)))
 LABELS = np.where(_rng.random((4, 5)) < 0.8, _rng.integers(0, 6, (4, 5)), -100)
 INDICES = np.array([5, 0, 2, 7])
-RULE, AUDIT = du.curriculum.RunParameters(num_instances=8, epochs=20, held_out=0.2), LabelAudit(8)
+RULE, AUDIT = (
+    du.curriculum.RunParameters(num_instances=8, batch_size=8, epochs=20, held_out=0.2),
+    LabelAudit(8),
+)
 TOP, FAKES = metrics.TopKAccuracy((1, 3)), metrics.RealFakeAccuracy()
 
 
@@ -168,7 +171,7 @@ def test_a_step_reads_the_logits_twice_and_never_waits(gpu_with_kernel):
     found = costs(lambda: torch.autograd.grad(step(logits, ids, ids, states)[0], logits))
     assert (found.waits, found.uploads) == ([], [])
     assert [x for x in found.launches if "summar" in x] == ["summarize", "summary_gradient"]
-    assert len(found.launches) <= 160
+    assert len(found.launches) <= 164
 
 
 @pytest.mark.slow

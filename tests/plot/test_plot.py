@@ -120,7 +120,7 @@ def test_importing_it_does_not_import_matplotlib():
 def test_the_curriculum_s_course():
     rule = du.curriculum.RunParameters(num_instances=8, epochs=4, held_out=0.25)
     state = rule.init()
-    assert du.plot.curriculum(rule.compute(state)).get_title() == "No sample was left out"
+    assert du.plot.curriculum(rule.compute(state)).get_title() == "No sample is left out"
     for epoch in range(4):
         _, state = rule.step(state, epoch * np.eye(8), np.arange(8), np.arange(8))
     result = rule.compute(state) | {"began": 2.0, "left_out": np.arange(1200)}

@@ -8,6 +8,7 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -123,6 +124,13 @@ def test_a_state_dict_goes_on(release, name):
 @each("pickle", SAMPLES)
 def test_a_pickle_goes_on(release, name):
     assert_as_released(SAMPLES[name].go_on(unpickled(release, name, "pickle")), release, name)
+
+
+@pytest.mark.slow
+def test_the_replaced_rule_s_pickled_state_goes_straight_into_jit():
+    rule, state = unpickled("0.2.0", "for_run_on_numpy", "pickle")
+    _, state = jax.jit(rule.step)(state, np.eye(3), np.arange(3), np.arange(3))
+    assert sorted(rule.compute(state)["left_out"]) == HOT
 
 
 @pytest.mark.slow

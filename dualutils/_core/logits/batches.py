@@ -65,7 +65,7 @@ def read(
     logits = class_labels.classes_last(backend, logits, class_axis)
     shape = validation.sample_shape(backend, logits)
     mask = read_mask(backend, mask, shape, class_axis)
-    if allow_soft and _are_soft(backend, arrays):
+    if allow_soft and _are_soft(backend, arrays, logits.shape[-1]):
         if ignore_index is not None:
             raise ValueError("ignore_index needs integer labels; with soft targets, pass mask=")
         return Batch(logits, class_labels.classes_last(backend, labels, class_axis, "labels"), mask)
@@ -87,7 +87,7 @@ def read_mask(backend: Backend, mask: Array, shape: tuple[int, ...], class_axis:
     return validation.sample_mask(backend, mask, shape)
 
 
-def _are_soft(backend: Backend, arrays: Batch) -> bool:
+def _are_soft(backend: Backend, arrays: Batch, classes: int) -> bool:
     if arrays.labels is None or backend.kind(arrays.labels) != "float":
         return False
     if arrays.labels.shape != arrays.logits.shape and 0 not in arrays.labels.shape:
@@ -96,7 +96,13 @@ def _are_soft(backend: Backend, arrays: Batch) -> bool:
             f"{tuple(arrays.logits.shape)}; got {arrays.labels.dtype} of shape "
             f"{tuple(arrays.labels.shape)}"
         )
-    return tuple(arrays.labels.shape) == tuple(arrays.logits.shape)
+    are_soft = tuple(arrays.labels.shape) == tuple(arrays.logits.shape)
+    if are_soft and classes == 1:
+        raise ValueError(
+            "logits have one column, whose cross-entropy is always 0. For a binary classifier's "
+            "single logit z, pass the two columns (0, z)"
+        )
+    return are_soft
 
 
 def _read_summary(

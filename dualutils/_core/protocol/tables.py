@@ -10,6 +10,12 @@ class Tables(Protocol):
     def host_views(self, values: list[Any]) -> list[Any] | None:
         """`values` with each array as a writable NumPy view, if that is possible and faster."""
 
+    def outlive(self, rows: Array) -> Array:
+        """`rows` from a table that is about to be written over, safe for a backward pass to read.
+
+        Raises if activation checkpointing is repeating the call, as the table has moved on.
+        """
+
     def review_epoch(self, tables: Sequence[Array], numbers: Sequence[float]) -> bool:
         """Run a kernel of the curriculum's `review_if_due` in place. False if there is none."""
 
