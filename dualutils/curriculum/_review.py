@@ -24,9 +24,9 @@ _TOP_LOG_MARGIN, _BINS_PER_LOG_MARGIN = 5.0, (_BINS - 1) / 12
 # The model memorises once the trained samples have gained this much probability, and two standard
 # errors, beyond one and a half times what the held-out ones have.
 _LEAD, _ERRORS, _PACE = 0.03, 2.0, 1.5
-# A short run may end before that. It starts halfway if the two groups clearly differ, and the
-# estimated share has stopped falling.
-_CLEAR_GAP, _SETTLED, _MOST_IF_LATE = 0.75, 0.8, 0.5
+# A short run may end before that. It starts halfway if the estimated share has stopped falling.
+# A few held-out samples can show that by chance, so they must also clearly lag the trained ones.
+_SETTLED, _MOST_IF_LATE, _MANY_HELD, _CLEAR_GAP = 0.8, 0.5, 1000, 0.75
 # A model that gets most held-out labels wrong may only be short of data. If it has already fitted
 # many of the labels that the estimate calls wrong, that is the likelier cause.
 _MOSTLY_WRONG, _STILL_CONTRADICTED = 0.55, 0.75
@@ -89,7 +89,7 @@ def review_if_due(
     numbers = (
         *(plan.size, plan.held_out, plan.release, stretch, _LEAD, _ERRORS, _PACE, _CLEAR_GAP),
         *(_SETTLED, _MOST_IF_LATE, _MOSTLY_WRONG, _STILL_CONTRADICTED, _MOST_WRONG, _EXTRA),
-        *(_TOP_LOG_MARGIN, _BINS_PER_LOG_MARGIN, NOBODY),
+        *(_MANY_HELD, _TOP_LOG_MARGIN, _BINS_PER_LOG_MARGIN, NOBODY),
     )
     if backend.review_epoch((histograms, status, history), numbers):
         return histograms, status, history
@@ -126,8 +126,8 @@ def _review(
 
     lead, is_released = _PACE * held_miss - trained_miss, epoch >= plan.release
     leads = lead - old.least_lead > _LEAD + _ERRORS * xp.sqrt(noise / count)
-    differs = (held_miss - trained_miss) * xp.sqrt(count) > _CLEAR_GAP
-    is_late = is_released & differs & (share > _SETTLED * early_share) & (share < _MOST_IF_LATE)
+    is_sure = (count >= _MANY_HELD) | ((held_miss - trained_miss) * xp.sqrt(count) > _CLEAR_GAP)
+    is_late = is_released & is_sure & (share > _SETTLED * early_share) & (share < _MOST_IF_LATE)
     memorises = xp.maximum(old.memorises, xp.astype(holding & (leads | is_late), epoch.dtype))
 
     below = xp.cumsum(trained[:-1, 0], 0) / trained_count

@@ -127,6 +127,19 @@ def test_a_model_that_does_not_memorise_is_left_alone():
     assert (result["began"], len(result["left_out"])) == (None, 0)
 
 
+@pytest.mark.parametrize(("wrong_share", "began"), [(0.3, 4), (0.0, None)])
+def test_a_large_dataset_starts_halfway_once_its_estimate_has_settled(wrong_share, began):
+    rng, indices = np.random.default_rng(0), np.arange(12_000)
+    wrong, lead = rng.random(12_000) < wrong_share, rng.uniform(1, 2, (12_000, 1))
+    rule = DataParameters.for_run(12_000, batch_size=12_000, epochs=8)
+    state, logits = rule.init(), np.float32(np.eye(3)[indices % 3] * lead)
+    for _ in range(5):
+        _, state = rule.step(state, logits, (indices + wrong) % 3, indices)
+    result = rule.compute(state)
+    assert result["began"] == began
+    assert sorted(result["left_out"]) == np.flatnonzero(wrong).tolist()
+
+
 def test_a_sample_that_the_model_has_learned_comes_back(finished):
     logits, state = scripted(EPOCHS), finished
     logits[0] = 30 * np.eye(3)[LABELS[0]]

@@ -65,7 +65,7 @@ def launches():
         saved = results[2], *results[-2:]
         operators.summary_gradient(logits, labels, mask, column, *saved, results[0], *[column] * 3)
     operators.review.review = Recorder(operators.review.review, sources)
-    operators.review_epoch(torch.zeros(512, 4), torch.zeros(11), torch.zeros(64, 5), [1.0] * 17)
+    operators.review_epoch(torch.zeros(512, 4), torch.zeros(11), torch.zeros(64, 5), [1.0] * 18)
     return sources
 
 

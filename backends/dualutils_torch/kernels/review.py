@@ -21,8 +21,8 @@ def review(
     size: Value, held_out: Value, release: Value, stretch: Value,
     lead_needed: Value, errors: Value, pace: Value, clear_gap: Value, settled: Value,
     most_if_late: Value, mostly_wrong: Value, still_contradicted: Value, most_wrong: Value,
-    extra: Value, top_log_margin: Value, bins_per_log_margin: Value, nobody: Value,
-    BINS: tl.constexpr, HISTORY: tl.constexpr,
+    extra: Value, many_held: Value, top_log_margin: Value, bins_per_log_margin: Value,
+    nobody: Value, BINS: tl.constexpr, HISTORY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program, which writes over the three tables once it has read them."""
     bins = tl.arange(0, BINS)
@@ -47,8 +47,8 @@ def review(
 
         lead, least_lead = pace * held_miss - trained_miss, tl.load(status + 10)
         leads = lead - least_lead > lead_needed + errors * tl.sqrt(noise / count)
-        differs = (held_miss - trained_miss) * tl.sqrt(count) > clear_gap
-        is_late = (epoch >= release) & differs & (share > settled * early_share)
+        is_sure = (count >= many_held) | ((held_miss - trained_miss) * tl.sqrt(count) > clear_gap)
+        is_late = (epoch >= release) & is_sure & (share > settled * early_share)
         is_late &= share < most_if_late
         memorises = tl.where(holding & (leads | is_late), 1.0, tl.load(status + 3))
 
