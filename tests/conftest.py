@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 import dualutils as du
 from dualutils._core import validation
 from support.runner import Runner
+from support.versions import at_least
 
 settings.register_profile(
     "seeded",
@@ -74,8 +75,11 @@ def kernel(monkeypatch):
     """Forces the Triton kernels. It is their device: a GPU if there is one, or else the CPU."""
     if sys.platform != "linux":
         pytest.skip("Triton runs on Linux only")
+    device = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+    if device == "cpu" and not at_least("triton", "3.7"):
+        pytest.skip("needs the interpreter of Triton 3.7")
     monkeypatch.setenv("DUALUTILS_TRITON", "1")
-    return "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+    return device
 
 
 @pytest.fixture

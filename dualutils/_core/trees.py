@@ -9,10 +9,12 @@ import dataclasses
 import types
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from dualutils._core.backends import is_array, open_registered_node
 from dualutils._core.types import Tree
+
+_Tuple = TypeVar("_Tuple", bound=tuple[Any, ...])
 
 Path: TypeAlias = tuple[Any, ...]
 Rebuild: TypeAlias = Callable[[list[Any]], Any]
@@ -80,6 +82,13 @@ def with_fields(record: Any, fields: Mapping[str, Any]) -> Any:
     for name, value in fields.items():
         object.__setattr__(made, name, value)  # A dataclass may be frozen.
     return made
+
+
+def replace(record: _Tuple, **changes: Any) -> _Tuple:
+    """A NamedTuple's `_replace`, which torch 2.7 cannot compile."""
+    kind: Any = type(record)
+    changed: _Tuple = kind(*[changes.get(name, getattr(record, name)) for name in kind._fields])
+    return changed
 
 
 def _field_names(record: Any) -> list[str]:

@@ -12,6 +12,7 @@ from dualutils._core.arrays import to_numpy
 from dualutils._core.backends import backend_for, backend_of
 from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Array
 from dualutils.curriculum import _review, _selection
 from dualutils.curriculum._base import Curriculum, Numbers, Stepped
@@ -132,7 +133,7 @@ def upgrade_state(old: Mapping[str, Any]) -> dict[str, Any]:
     xp, state = backend.xp, _selection.new_state(log.shape[0])
     hot = xp.astype(log > math.log(2), log.dtype)
     samples = xp.stack([hot * log * (_review.NOBODY * 1e10), hot, xp.zeros_like(hot)], axis=1)
-    return state._replace(samples=samples)._asdict()
+    return replace(state, samples=samples)._asdict()
 
 
 def _upgrade_settings(old: Mapping[str, Any]) -> dict[str, Any]:

@@ -188,7 +188,11 @@ def _record(
     tables = state.histograms + found, state.status, state.history
     # Written over the old ones, so that a CUDA graph finds them where it left them.
     reviewed = backend.blend(
-        state[2:], _review.review_if_due(backend, *tables, plan), 1.0, True, True
+        [state.histograms, state.status, state.history],
+        _review.review_if_due(backend, *tables, plan),
+        1.0,
+        True,
+        True,
     )
     return RunState(
         backend.add_rows(state.samples, ids, added),

@@ -8,6 +8,7 @@ from dualutils._core.dispatch import formula, write_tables
 from dualutils._core.logits import batches, loss
 from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Array, Replicas
 from dualutils.curriculum import _batches
 from dualutils.curriculum._base import Numbers, Stepped
@@ -166,7 +167,7 @@ def step(
             tables = write_tables(
                 _descend, backend, tables, *arguments, momentum=momentum, limits=limits
             )
-            state = state._replace(**dict(zip(names, tables, strict=True)))
+            state = replace(state, **dict(zip(names, tables, strict=True)))
     return Stepped(mean, state, entries)
 
 

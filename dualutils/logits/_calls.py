@@ -10,6 +10,7 @@ from dualutils._core.logits import batches, loss
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import FIELDS, Summary, map_arrays
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Array, ArrayT, HostData
 
 
@@ -60,8 +61,8 @@ def _summarize(backend: Backend, batch: Batch, *, ignore_index: int | None) -> S
 def _with_own_mask(backend: Backend, summary: Summary) -> Summary:
     """An array in the place of None, and never the caller's, who may write to that."""
     if summary.mask is None:
-        return summary._replace(mask=numerics.mask_or_ones(backend, summary.label, None))
-    return summary._replace(mask=backend.copy(summary.mask))
+        return replace(summary, mask=numerics.mask_or_ones(backend, summary.label, None))
+    return replace(summary, mask=backend.copy(summary.mask))
 
 
 def cross_entropy(

@@ -11,6 +11,7 @@ from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Across, Array
 from dualutils.metrics import _binary, _ranking, _update
 from dualutils.metrics._summed import BuiltIn
@@ -57,7 +58,7 @@ class _Accuracy(BuiltIn):
         class_axis: int,
         across: Across,
     ) -> AccuracyState:
-        member = self._planned()[1]._replace(alone=True)
+        member = replace(self._planned()[1], alone=True)
         totals = Totals(self._checked("state", state).tally, None, None)
         totals = _update.update([member], totals, batch, mask, ignore_index, class_axis, across)
         return AccuracyState(totals.tally)

@@ -9,6 +9,7 @@ from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.metrics import _reading
 from dualutils.metrics._curves import auroc as auroc  # Pickles name it by this module.
@@ -81,7 +82,9 @@ def read_batch(backend: Backend, arrays: Batch, given: _reading.Given) -> Batch:
     """A batch whose mask covers `ignore_index`. Beside logits, any label but 0 becomes 1."""
     if isinstance(arrays.logits, Summary):
         batch = _reading.read_logits(backend, arrays, given)
-        return batch._replace(mask=class_labels.counted(*batch[1:], given.ignore_index))
+        return replace(
+            batch, mask=class_labels.counted(batch.labels, batch.mask, given.ignore_index)
+        )
     logits = class_labels.classes_last(backend, arrays.logits, given.class_axis)
     shape = validation.sample_shape(backend, logits, min_classes=2)
     validation.require_real(backend, "labels", arrays.labels)

@@ -11,6 +11,7 @@ from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import count_classes
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.metrics import _reading
 
@@ -157,7 +158,7 @@ def _read(given: _reading.Given) -> tuple[Backend, Batch]:
     backend, arrays, _ = _reading.dispatch_batch(given)
     batch = _reading.read_logits(backend, arrays, given)
     keys = _reading.read_keys(backend, arrays.logits, given)
-    return backend, batch if keys is None else batch._replace(logits=keys)
+    return backend, batch if keys is None else replace(batch, logits=keys)
 
 
 def _hits(

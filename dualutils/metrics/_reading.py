@@ -11,6 +11,7 @@ from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Array
 
 # How far from 1 a row of probabilities may add up. bfloat16 rounds each entry by up to 0.4%.
@@ -44,7 +45,7 @@ def keep_order(backend: Backend, given: Any, scores: Array) -> Array:
 
 
 def dispatch_batch(given: Given, **others: Any) -> tuple[Backend, Batch, list[Any]]:
-    return batches.dispatch_logits(Batch(*given[:3]), **others)
+    return batches.dispatch_logits(Batch(given.scores, given.labels, given.mask), **others)
 
 
 def read_keys(backend: Backend, logits: Array, given: Given) -> Array:
@@ -55,7 +56,13 @@ def read_keys(backend: Backend, logits: Array, given: Given) -> Array:
 
 def read_logits(backend: Backend, arrays: Batch, given: Given) -> Batch:
     """`batches.read` for a metric, which has no gradient."""
-    batch = batches.read(backend, arrays, Batch(*given[:3]), given.ignore_index, given.class_axis)
+    batch = batches.read(
+        backend,
+        arrays,
+        Batch(given.scores, given.labels, given.mask),
+        given.ignore_index,
+        given.class_axis,
+    )
     if count_classes(batch.logits) == 1:
         validation.warn_once(
             "one logit",
@@ -75,9 +82,9 @@ def summarize(
     if keys is None:
         return summary
     ranked = batches.summarize(
-        backend, batch._replace(logits=keys), ignore_index, ("predicted", "rank")
+        backend, replace(batch, logits=keys), ignore_index, ("predicted", "rank")
     )
-    return summary._replace(predicted=ranked.predicted, rank=ranked.rank)
+    return replace(summary, predicted=ranked.predicted, rank=ranked.rank)
 
 
 def read_scores(backend: Backend, arrays: Batch, given: Given) -> Batch:

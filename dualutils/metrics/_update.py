@@ -11,6 +11,7 @@ from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import FIELDS, Summary
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Across, Array, Replicas
 from dualutils.metrics import _binary, _reading, _totals
 from dualutils.metrics._layout import SAMPLES
@@ -81,7 +82,7 @@ def update(
         values, mask = _hide_skipped_labels(backend, values, mask, ignore_index)
         terms = [None if m.built_in else _own_terms(backend, m, values, mask) for m in members]
     # A user's metric stays out of the settings: it need not be hashable, nor constant.
-    plan = tuple([m if m.built_in else m._replace(metric=None) for m in members])
+    plan = tuple([m if m.built_in else replace(m, metric=None) for m in members])
     return _add(
         backend,
         totals,
@@ -111,7 +112,11 @@ def _add(
         asked = [name for member in plan if member.built_in for name in member.metric._fields]
         wanted = tuple([name for name in FIELDS if name in asked])
         summary = _reading.summarize(backend, batch, keys, ignore_index, wanted)
-        mask = class_labels.counted(*batch[1:], ignore_index) if summary is None else summary.mask
+        mask = (
+            class_labels.counted(batch.labels, batch.mask, ignore_index)
+            if summary is None
+            else summary.mask
+        )
     pairs = []
     for i, member in enumerate(plan):
         if member.built_in:

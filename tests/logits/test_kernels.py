@@ -15,6 +15,7 @@ from support.gpu import costs
 from support.graphs import pretend_graphs
 from support.processes import run_python
 from support.runner import assert_close, assert_identical
+from support.versions import at_least
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
 
@@ -195,6 +196,8 @@ def test_a_gpu_uses_and_captures_the_kernels_unasked():
 
 @pytest.mark.slow
 def test_they_compile_for_three_gpus(monkeypatch, tmp_path):
+    if not at_least("triton", "3.6"):
+        pytest.skip("this Triton needs ROCm's linker")
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     lines = [

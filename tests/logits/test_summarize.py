@@ -1,6 +1,7 @@
 """The summary's values and gradients, from the reference."""
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest

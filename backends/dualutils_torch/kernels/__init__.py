@@ -19,7 +19,10 @@ def _find_obstacle(device_type: str, index: int | None) -> str:
     except ImportError as error:
         return f"Triton cannot be imported: {error}"
     if operators.IS_INTERPRETED:
-        return ""
+        # Older interpreters let a NaN through a maximum, as compiled code never does.
+        return (
+            "" if operators.VERSION >= (3, 7) else "the interpreter must be of Triton 3.7 or later"
+        )
     if device_type != "cuda":
         return f"logits is on the {device_type}, where they run only with TRITON_INTERPRET=1"
     if torch.cuda.get_device_capability(index) < (8, 0):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dualutils_torch.kernels import review, summary
 
+VERSION = tuple(int(part) for part in triton.__version__.split(".")[:2])
 IS_INTERPRETED = not isinstance(summary.summarize_rows, triton.JITFunction)
 
 _TILE = 4096  # Logits that a program holds at once: 32 for each thread.

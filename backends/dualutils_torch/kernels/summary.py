@@ -60,7 +60,7 @@ def _reduce_tile(
     """A `PLAIN` tile is whole and lacks the label, which saves a third of the instructions."""
     column = first + tl.arange(0, COLUMNS)[None, :]
     if PLAIN:
-        inside, position = tl.full([1, 1], True, tl.int1), first
+        inside, position = tl.zeros([1, 1], tl.int32) == 0, first
     else:
         inside, position = column < classes, column
     x = _load_tile(start, column, class_stride, live[:, None] & inside)
@@ -105,9 +105,9 @@ def summarize_rows(
     best, best_tile = total + float("nan"), ahead  # A maximum skips NaN, so it stands for none.
     first = 0
     own, end = tl.max(label), tl.max(tl.where(live, classes, 0))
+    plain_end = end if ROWS == 1 else 0 * end
     while first < end:
-        is_plain = (first + COLUMNS <= classes) & ((own < first) | (own >= first + COLUMNS))
-        if is_plain & (ROWS == 1):
+        if (plain_end >= first + COLUMNS) & ((own < first) | (own >= first + COLUMNS)):
             tile = _reduce_tile(
                 start,
                 first,

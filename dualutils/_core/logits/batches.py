@@ -12,6 +12,7 @@ from dualutils._core.dispatch import dispatch
 from dualutils._core.logits.reference import Reference
 from dualutils._core.logits.summary import FIELDS, Summary, map_arrays
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
 from dualutils._core.types import Array
 
 
@@ -139,7 +140,7 @@ def summarize(
     mask = class_labels.counted(batch.labels, batch.mask, ignore_index)
     if isinstance(batch.logits, Summary):
         mask = numerics.drop_if_all_true(backend, numerics.combine_masks(batch.logits.mask, mask))
-        return batch.logits._replace(mask=mask)
+        return replace(batch.logits, mask=mask)
     mask = None if mask is None else numerics.drop_if_all_true(backend, mask)
     if temperature is not None:
         xp = backend.xp

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dualutils._core.trees import replace
 from dualutils._core.types import Array
 
 
@@ -56,8 +57,8 @@ FIELDS = Summary._fields[:-2]
 
 
 def map_arrays(function: Callable[[Array], Array], summary: Summary) -> Summary:
-    return summary._replace(
-        **{name: function(getattr(summary, name)) for name in (*FIELDS, "mask")}
+    return replace(
+        summary, **{name: function(getattr(summary, name)) for name in (*FIELDS, "mask")}
     )
 
 

@@ -18,7 +18,7 @@ def cases(data: Inputs) -> Iterator[Case]:
         return du.logits.summarize(logits, labels, mask=mask)
 
     def differentiable(logits: Array, labels: Array, mask: Array) -> Tree:
-        return summarize(logits, labels, mask)[:4]
+        return list(summarize(logits, labels, mask))[:4]
 
     def loss(logits: Array, labels: Array) -> Array:
         return du.logits.cross_entropy(
