@@ -25,7 +25,7 @@ def host_views(values: list[Any]) -> list[Any] | None:
 
 def outlive(rows: Tensor) -> Tensor:
     # The compiler would read the table again in the backward pass, but cannot repeat this operator.
-    return torch.ops.dualutils.outlive(rows) if torch.compiler.is_compiling() else _once(rows)  # type: ignore[no-any-return]
+    return torch.ops.dualutils.outlive(rows) if torch.compiler.is_compiling() else _once(rows)
 
 
 def _once(rows: Tensor) -> Tensor:

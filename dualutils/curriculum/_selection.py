@@ -5,12 +5,13 @@ A few samples are held out of the loss for a while, which lets `_review` tell th
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dualutils._core import numerics
-from dualutils._core.dispatch import formula
+from dualutils._core.dispatch import formula, write_tables
 from dualutils._core.logits import loss
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
@@ -111,7 +112,8 @@ def step(
         backend, losses, mask, numbers.batch_size, visits, replicas
     )
     if len(visits) > 0:
-        state = _record(backend, state, *visits, plan=plan, donate=donate)
+        state = state if donate else RunState(*map(backend.copy, state))
+        state = write_tables(_record, backend, state, *visits, plan=plan)
     return Stepped(mean, state, weights)
 
 
@@ -162,15 +164,15 @@ def _observe(
 
 def _record(
     backend: Backend,
-    state: RunState,
+    given: Sequence[Array],
     ids: Array,
     values: Array,
     labels: Array,
     counted: Array,
     *,
     plan: Plan,
-    donate: bool,
 ) -> RunState:
+    state = RunState(*given)
     xp, epoch = backend.xp, Status(*state.status).epoch
     seen, margin, raw_margin, confidence, p_label = [values[:, i] for i in range(5)]
     old, miss = backend.take_rows(state.samples, ids), seen - p_label
@@ -183,8 +185,6 @@ def _record(
     bins = _review.find_bins(backend, held, confidence, mean_margin(old + added))
     columns = seen, xp.astype(raw_margin < 0, seen.dtype), miss, change * change
     found = backend.sum_rows(xp.stack(columns, axis=1), bins, state.histograms.shape[0])
-    if not donate:
-        state = RunState(*map(backend.copy, state))
     tables = state.histograms + found, state.status, state.history
     # Written over the old ones, so that a CUDA graph finds them where it left them.
     reviewed = backend.blend(

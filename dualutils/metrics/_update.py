@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from dualutils._core import collectives, numerics, validation
 from dualutils._core import labels as class_labels
+from dualutils._core.backends import load_backend
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
@@ -20,6 +21,7 @@ from dualutils.metrics._totals import Slot, Term, Totals
 Reads = Literal["logits", "real or fake", "scores", "anything"]
 """What a metric takes. Several that share a batch read it in the first of their ways."""
 
+_SMALL_BATCH = 2**14  # Logits.
 _WAYS: tuple[Reads, ...] = get_args(Reads)
 
 
@@ -107,6 +109,13 @@ def _add(
     ignore_index: int | None,
     replicas: Replicas,
 ) -> Totals:
+    if shared is not None and replicas is None and all([x is None for x in terms]):  # noqa: C419
+        views = _small_host_views(backend, [*shared[0], shared[1], *totals])
+        if views is not None:
+            arguments: Any = Totals(*views[4:]), (Batch(*views[:3]), views[3]), terms, None
+            options: dict[str, Any] = {"plan": plan, "ignore_index": ignore_index, "replicas": None}
+            added = _add(load_backend("numpy"), *arguments, **options)
+            return Totals(*[None if x is None else backend.adopt("state", x) for x in added])
     if shared is not None:
         batch, keys = shared
         asked = [name for member in plan if member.built_in for name in member.metric._fields]
@@ -128,6 +137,17 @@ def _add(
     if plan[0].alone:
         counts = plan[0].metric._kept(backend.xp, counts)
     return _totals.add(backend, totals, counts, sums)
+
+
+def _small_host_views(backend: Backend, arrays: list[Array]) -> list[Array] | None:
+    """NumPy views of another backend's arrays, if they are free and the logits are few.
+
+    Such a batch costs what its hundred operations cost to call, and NumPy's cost about half.
+    """
+    views = None if isinstance(arrays[0], Summary) else backend.host_views(arrays)
+    if views is None or views[0].size > _SMALL_BATCH or backend.uses_kernel(arrays[0]):
+        return None
+    return views
 
 
 def _as_term(term: Any) -> Term:

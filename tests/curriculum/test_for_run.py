@@ -77,7 +77,9 @@ def test_every_backend_and_mode_does_the_same(run, finished):
     assert_close(play(step, RULE.init(like=run.array(0.0)), array=run.array), finished, atol=1e-4)
 
 
-def test_the_kernels_do_the_same(kernel):
+def test_the_kernels_do_the_same(kernel, monkeypatch):
+    monkeypatch.setattr(dualutils_torch, "host_views", lambda _: None)  # As on a GPU.
+
     def array(x):
         return torch.tensor(x, device=kernel)
 
