@@ -23,7 +23,7 @@ def test_the_readme_s_example(gpu):
     example = blocks("README.md")[1]
     exec(example, on_cpu)
     exec(with_replaced(example, "1.5]])", "1.5]], like=gpu)"), on_gpu)
-    assert on_gpu["tables"].log_instance.device == on_gpu["average"]["w"].device == gpu
+    assert on_gpu["tables"].samples.device == on_gpu["average"]["w"].device == gpu
     for name in ("loss", "tables", "average", "result"):
         assert du.testing.compare(on_gpu[name], on_cpu[name]), name
 
@@ -36,6 +36,6 @@ def test_the_tour_s_loop(gpu, tmp_path, monkeypatch):
     exec(with_replaced(shared, "1280, 64, 30", "1280, 64, 5"), names)
     loop = with_replaced(loop, "as_tensor(x)", "as_tensor(x).to(gpu)")
     exec(with_replaced(loop, "10),\n)", "10),\n).to(gpu)"), names)
-    assert names["criterion"].state.log_instance.device == gpu
+    assert names["criterion"].state.samples.device == gpu
     assert names["meter"].count == 100
     assert names["meter"].value < names["meter"].mean

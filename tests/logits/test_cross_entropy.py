@@ -114,7 +114,7 @@ def test_logits_changed_in_place_give_one_error_at_every_size(classes):
     settings = du.curriculum.DataParameters
     for loss_of in (
         lambda z, y, _: cross_entropy(z, y)[0],
-        CurriculumLoss(settings(num_instances=4)),
+        CurriculumLoss(settings(num_instances=4, instance_lr=0.1)),
         CurriculumLoss(settings.for_run(4, batch_size=4, epochs=9)),
     ):
         logits = 2 * torch.ones(4, classes, requires_grad=True)
