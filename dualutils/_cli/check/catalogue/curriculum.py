@@ -16,13 +16,13 @@ _SIZE, _EPOCHS = 200, 8
 def _scripted_run() -> tuple[Array, Array]:
     """A model's logits in each epoch, as it grows surer of all but the held-out samples.
 
-    The class is always 0, and every seventh label is wrong.
+    The two classes alternate, and every seventh label is wrong.
     """
-    held = is_held_out(np.arange(_SIZE), 0.1)
-    lead = np.where(held, 1.0, np.linspace(0.5, 4, _EPOCHS)[:, None])
-    labels = np.int64(np.arange(_SIZE) % 7 == 0)
-    lead = np.where(labels == 1, 3.0, lead)
-    return np.stack([lead, 0 * lead], -1).astype(np.float32), labels
+    indices = np.arange(_SIZE)
+    classes, wrong = indices % 2, indices % 7 == 0
+    lead = np.where(is_held_out(indices, 0.1), 1.0, np.linspace(0.5, 4, _EPOCHS)[:, None])
+    logits = np.where(wrong, 3.0, lead)[..., None] * np.eye(2)[classes]
+    return logits.astype(np.float32), np.int64(classes ^ wrong)
 
 
 def _memorise(logits: Array, labels: Array) -> Tree:
@@ -35,7 +35,7 @@ def _memorise(logits: Array, labels: Array) -> Tree:
 
 def _as_scripted(logits: Array, labels: Array) -> Array:
     """The wrong labels are left out. This owes nothing to the rule's own formulas."""
-    return labels == 1
+    return labels != logits[-1].argmax(-1)
 
 
 def cases(data: Inputs) -> Iterator[Case]:
