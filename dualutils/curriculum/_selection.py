@@ -131,8 +131,8 @@ def _observe(
 ) -> list[Array]:
     """Each visit's index and its means; each row's class, and whether it counts.
 
-    A visit is to a sample, or to all the rows of one sequence. The means are of 1, the margin with
-    and without its class term, the confidence, and the label's probability.
+    A visit is to a sample, or to all the rows of one sequence. The means are of the margin with
+    its class term, 1, the margin without it, the confidence, and the label's probability.
     """
     xp = backend.xp
     log_prob, confidence, margin, rival, label = [
@@ -140,14 +140,16 @@ def _observe(
     ]
     pair = xp.stack([label, rival])
     pair = pair % _COUNTED_CLASSES if count_classes(summary) >= _COUNTED_CLASSES else pair
-    # The model favours the commoner class, which is no evidence against a rare label.
+    # The model favours the commoner class, which is no evidence against a rare label. The
+    # term never lowers a margin, or a label that the model agrees with could be left out.
     priors = xp.log1p(state.class_counts[pair])
     margin = margin.clip(-_WIDEST_MARGIN, _WIDEST_MARGIN)
-    columns = margin + (priors[1] - priors[0]), margin, confidence, xp.exp(log_prob)
+    spared = margin + (priors[1] - priors[0]).clip(0, None)
+    columns = [spared, xp.ones_like(margin), margin, confidence, xp.exp(log_prob)]
     counted = numerics.combine_masks(confidence > 0, counted)  # False for NaN.
-    values = xp.where(counted[:, None], xp.stack([xp.ones_like(margin), *columns], axis=1), 0.0)
+    values = xp.where(counted[:, None], xp.stack(columns, axis=1), 0.0)
     values = xp.astype(values, state.samples.dtype, copy=False)
-    by_row = [pair[0], values[:, 0]]
+    by_row = [pair[0], values[:, 1]]
     if ids.shape[0] < values.shape[0]:
         values = _batches.by_index(backend, values, ids.shape[0]).sum(1)
     if packed:
@@ -158,7 +160,7 @@ def _observe(
         runs = xp.cumsum(starts, 0) - 1
         values, ids = [backend.sum_rows(x, runs, ids.shape[0]) for x in (values, ids * starts)]
     if packed or ids.shape[0] < counted.shape[0]:
-        values = values / values[:, :1].clip(1, None)
+        values = values / values[:, 1:2].clip(1, None)
     return [ids, values, *by_row]
 
 
@@ -174,13 +176,12 @@ def _record(
 ) -> RunState:
     state = RunState(*given)
     xp, epoch = backend.xp, Status(*state.status).epoch
-    seen, margin, raw_margin, confidence, p_label = [values[:, i] for i in range(5)]
+    seen, raw_margin, confidence, p_label = [values[:, i] for i in range(1, 5)]
     old, miss = backend.take_rows(state.samples, ids), seen - p_label
     # The bounds keep an index that a batch repeats from overshooting ever further.
     change = miss - seen * old[:, 2].clip(0, 1)
     # Later visits count for more, so that a sample which the model has learned comes back.
-    recency = epoch + 1
-    added = xp.stack([margin * recency, seen * recency, change], axis=1)
+    added = xp.concat([values[:, :2] * (epoch + 1), change[:, None]], axis=1)
     held = is_held_out(ids, plan.held_out) & (epoch < plan.release)
     bins = _review.find_bins(backend, held, confidence, mean_margin(old + added))
     columns = seen, xp.astype(raw_margin < 0, seen.dtype), miss, change * change

@@ -120,6 +120,15 @@ def test_replicas_agree_with_one_device(style):
     assert_close(found, RULE.step(start, *batch), atol=1e-4)
 
 
+@pytest.mark.parametrize("lead", [0.2, 1.0, 1.5])
+def test_a_common_label_that_the_model_agrees_with_is_never_left_out(lead):
+    wrong, state = EVERYONE % 7 == 0, RULE.init()
+    for epoch in range(EPOCHS):
+        leads = np.where(wrong, 3.0, np.where(HELD, lead, 0.5 + epoch / 2))
+        _, state = RULE.step(state, leads[:, None] * [1, 0], np.int64(wrong), EVERYONE)
+    assert sorted(RULE.compute(state)["left_out"]) == np.flatnonzero(wrong).tolist()
+
+
 def test_a_model_that_does_not_memorise_is_left_alone():
     early = play(RULE.step, RULE.init(), epochs=range(5), memorises=False)
     assert_close(weights_in(early), ~HELD / 0.9)

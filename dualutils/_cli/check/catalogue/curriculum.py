@@ -16,13 +16,13 @@ _SIZE, _EPOCHS = 200, 8
 def _scripted_run() -> tuple[Array, Array]:
     """A model's logits in each epoch, as it grows surer of all but the held-out samples.
 
-    The two classes alternate, and every seventh label is wrong.
+    Every sample is of class 0, and every seventh label is wrong, so the labels are skewed.
     """
     indices = np.arange(_SIZE)
-    classes, wrong = indices % 2, indices % 7 == 0
+    wrong = indices % 7 == 0
     lead = np.where(is_held_out(indices, 0.1), 1.0, np.linspace(0.5, 4, _EPOCHS)[:, None])
-    logits = np.where(wrong, 3.0, lead)[..., None] * np.eye(2)[classes]
-    return logits.astype(np.float32), np.int64(classes ^ wrong)
+    logits = np.where(wrong, 3.0, lead)[..., None] * np.eye(2)[0]
+    return logits.astype(np.float32), np.int64(wrong)
 
 
 def _memorise(logits: Array, labels: Array) -> Tree:
