@@ -146,18 +146,22 @@ def sample_ids(backend: Backend, name: str, ids: Array, shape: tuple[int, ...]) 
     return backend.as_index(per_sample(name, ids, shape))
 
 
+def as_mask(backend: Backend, mask: Array) -> Array:
+    """Booleans. Of integers, as in an attention mask or segment ids, all but 0 count."""
+    require_kind(backend, "mask", mask, "bool", "int")
+    return mask if backend.kind(mask) == "bool" else mask != 0
+
+
 def sample_mask(backend: Backend, mask: Array, shape: tuple[int, ...]) -> Array:
     """Spread a mask over samples of `shape`, aligned with their leading axes. None stays None."""
     if mask is None:
         return None
-    require_kind(backend, "mask", mask, "bool")
+    mask = as_mask(backend, mask)
     given = tuple(mask.shape)
     leading = given[:-1] if given[-1:] == (1,) and given != shape[: len(given)] else given
     if leading != shape[: len(leading)] or (given and shape and not leading):
         raise ValueError(f"mask must match the leading axes of the samples, {shape}, got {given}")
     xp = backend.xp
-    if 0 in given:
-        mask = xp.astype(mask, xp.bool)
     if given == shape:
         return mask
     return xp.broadcast_to(xp.reshape(mask, leading + (1,) * (len(shape) - len(leading))), shape)
@@ -185,7 +189,7 @@ def first_unmasked(backend: Backend, bad: NDArray[np.bool_], mask: Any) -> int |
         counted = backend.peek(mask)
         if counted is None:
             return None
-        bad = bad.reshape(counted.size, -1) & counted.reshape(-1, 1)
+        bad = bad.reshape(counted.size, -1) & (counted.reshape(-1, 1) != 0)
     return int(bad.argmax()) if bad.any() else None
 
 

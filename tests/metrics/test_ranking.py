@@ -133,7 +133,7 @@ def test_a_bad_label_is_wrong_when_traced(traced):
         ({"labels": [0]}, ValueError, r"labels.*\(3,\).*got \(1,\)"),
         ({"labels": np.eye(3, dtype=int)}, ValueError, "labels"),
         ({"labels": [0.0, 1.0, 2.0]}, TypeError, "labels.*integer"),
-        ({"mask": [1, 1, 0]}, TypeError, "mask.*boolean"),
+        ({"mask": [1.0, 1.0, 0.0]}, TypeError, "mask.*boolean"),
         ({"mask": [True]}, ValueError, r"mask.*\(3,\), got \(1,\)"),
         ({"k": 0}, ValueError, "k must"),
         ({"k": ()}, ValueError, "k must"),
