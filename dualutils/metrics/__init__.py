@@ -10,6 +10,7 @@ from dualutils.metrics._classification import Classification, ClassificationStat
 from dualutils.metrics._collection import Collection, CollectionState
 from dualutils.metrics._curves import auroc, average_precision
 from dualutils.metrics._mean import Mean, MeanState
+from dualutils.metrics._perplexity import Perplexity
 from dualutils.metrics._ranking import TopK, topk, topk_accuracy, topk_correct
 from dualutils.metrics._regression import Regression, RegressionState
 from dualutils.metrics._summed import Metric, Summed, SummedState
@@ -31,6 +32,7 @@ __all__ = [
     "Mean",
     "MeanState",
     "Metric",
+    "Perplexity",
     "RealFakeAccuracy",
     "RealFakeResult",
     "Regression",

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from dualutils._core import labels as class_labels
 from dualutils._core import states
 from dualutils._core.types import Across, Array
 from dualutils.metrics import _layout, _summed, _totals, _update
@@ -39,6 +40,7 @@ class Collection:
     so with `across` they make two collectives at most. Any other `Metric` makes its own update.
 
     Args:
+        ignore_index: A label whose samples do not count in any update, such as -100.
         **metrics: The metrics, by name.
 
     >>> from dualutils.metrics import Classification, TopKAccuracy
@@ -48,10 +50,12 @@ class Collection:
     (1.0, 0.5)
     """
 
-    def __init__(self, **metrics: Metric) -> None:
+    def __init__(self, *, ignore_index: int | None = None, **metrics: Metric) -> None:
         if not metrics:
             raise ValueError("Collection needs at least one metric, as name=metric")
-        self._metrics = metrics
+        self._metrics, self._ignore_index = metrics, class_labels.read_ignore_index(ignore_index)
+        skipped = {} if ignore_index is None else {"ignore_index": self._ignore_index}
+        self._arguments: dict[str, Any] = {**metrics, **skipped}
         self._summed: dict[str, Summed] = {}
         self._others: dict[str, Metric] = {}
         for name, metric in sorted(metrics.items()):
@@ -74,7 +78,7 @@ class Collection:
             if takes_logits and isinstance(metric, (Mean, Regression)):
                 raise ValueError(
                     f"every metric of a Collection gets the same batch, and {name} does not take "
-                    "logits and labels; keep it apart. Calibration's nll is the mean cross-entropy"
+                    "logits and labels; keep it apart. Perplexity's loss is the mean cross-entropy"
                 )
         self._plain = {
             name: _PLAIN_BATCHES[type(metric)]
@@ -83,16 +87,16 @@ class Collection:
         }
 
     def __repr__(self) -> str:
-        return f"Collection({', '.join(f'{k}={m!r}' for k, m in self._metrics.items())})"
+        return f"Collection({', '.join(f'{k}={m!r}' for k, m in self._arguments.items())})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Collection) and self._metrics == other._metrics
+        return isinstance(other, Collection) and self._arguments == other._arguments
 
     def __hash__(self) -> int:
         return hash(self._layout.label)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(type(self), **self._metrics), ()
+        return functools.partial(type(self), **self._arguments), ()
 
     def init(self, like: Array = None) -> CollectionState:
         """An empty state: NumPy until the first update moves it, or on `like`'s device."""
@@ -116,7 +120,7 @@ class Collection:
             *batch: The arrays that the metrics take. For a classifier, `(..., C)` logits or their
                 `logits.Summary`, and then `(...)` integer labels.
             mask: Boolean, true for the samples that count, along the samples' leading axes.
-            ignore_index: A label whose samples do not count, such as -100.
+            ignore_index: A label whose samples do not count, in place of the collection's own.
             class_axis: The logits' axis of classes.
             across: A JAX axis name or a torch process group, to add every replica's batch.
 
@@ -124,6 +128,7 @@ class Collection:
             The new state.
         """
         totals = _layout.unpack("state", state, CollectionState, self._layout)
+        ignore_index = self._ignore_index if ignore_index is None else ignore_index
         for name, takes in self._plain.items():
             if len(batch) != len(takes) or ignore_index is not None or class_axis != -1:
                 raise TypeError(

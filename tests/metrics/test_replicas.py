@@ -38,6 +38,7 @@ COLLECTION = metrics.Collection(
     calibration=metrics.Calibration(),
     area=metrics.AUROC(num_classes=CLASSES),
     own=Margin(),
+    language=metrics.Perplexity(),
 )
 
 

@@ -60,6 +60,7 @@ def cases(data: Inputs) -> Iterator[Case]:
     streams: list[tuple[du.metrics.Metric, tuple[Array, ...]]] = [
         (classification, (scores, known)),
         (metrics.Calibration(), (scores, known)),
+        (metrics.Perplexity(), (scores, known)),
         (metrics.AUROC(512), (scores[:, 0].copy(), several[:, 0].copy())),
         (metrics.Regression(), (scores[:, 0] + scores[:, 1], scores[:, 0].copy())),
         (collection, (scores, known)),
@@ -72,3 +73,8 @@ def cases(data: Inputs) -> Iterator[Case]:
         name = f"metrics.{'Summed' if isinstance(metric, _Errors) else type(metric).__name__}"
         yield Case(name, partial(streamed, metric), (mask, *batch))
         yield Step(name, partial(update, metric), (mask, *batch), init=metric.init)
+
+    def weighted(state: Tree, values: Array, weights: Array) -> Tree:
+        return metrics.Mean().update(state, values, weights=weights)
+
+    yield Step("metrics.Mean", weighted, (scores, known), init=metrics.Mean().init)
