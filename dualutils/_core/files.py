@@ -24,7 +24,7 @@ _HOST = f"{zlib.crc32(platform.node().encode(errors='replace')):08x}-"
 # Cut short, so that the suffix cannot take a long name past the file system's limit.
 _NAME_LENGTH = 50
 _IDLE_SECONDS = 600
-_CROWDED_ENTRIES = 1000
+_CROWDED_ENTRIES = 100
 # One slash, as pathlib drops the second; and two letters or more, as one is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")
 

@@ -143,6 +143,8 @@ class Reader:
     def __init__(self, file: BinaryIO, name: str, *, allow_plain: bool = False) -> None:
         self.name, self._file = name, file
         self.tensors: dict[str, Tensor] = {}
+        # Those of a plain file whose items are no whole bytes, or unknown. Above they are bytes.
+        self.packed: dict[str, Tensor] = {}
         self._starts: dict[str, int] = {}
         self._checksums: dict[str, str] = {}
         self._checked: set[str] = set()
@@ -221,7 +223,10 @@ class Reader:
         for name, entry in sorted(table.items(), key=lambda item: item[1]["data_offsets"]):
             tensor = Tensor(name, entry["dtype"], parse_shape(entry["shape"]))
             if tensor.dtype not in ITEM_SIZES:
-                raise ValueError(f"{name!r} has the unsupported dtype {tensor.dtype!r}")
+                if not self.is_plain:
+                    raise ValueError(f"{name!r} has the unsupported dtype {tensor.dtype!r}")
+                self.packed[name] = tensor
+                tensor = Tensor(name, "U8", parse_shape([entry["data_offsets"][1] - end]))
             if entry["data_offsets"] != [end, end + tensor.size]:
                 raise ValueError(f"the offsets of {name!r} do not fit its shape or its neighbours")
             self.tensors[name], self._starts[name] = tensor, data_start + end

@@ -38,7 +38,8 @@ _NUMPY_NAMES = {code: name for name, (code, _) in (_SAFETENSORS | _READ_ONLY).it
 
 
 def from_safetensors(code: str) -> np.dtype[Any]:
-    return parse(_NUMPY_NAMES[code])
+    """`F4` is read with a byte for each value. An unknown code has no values to read."""
+    return parse(_NUMPY_NAMES.get(code, "float4_e2m1fn" if code == "F4" else "uint8"))
 
 
 def as_tensor(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:

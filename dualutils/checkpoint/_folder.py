@@ -1,7 +1,11 @@
-"""What a manager's folder holds, as the files' own headers tell it."""
+"""What a manager's folder holds, as the files' own headers tell it.
+
+File times are lost in a copy, so the order of saving is in the headers: a save below the newest
+step starts a new branch, and within a branch a higher step is newer.
+"""
 
 import math
-import re
+import os
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,104 +14,143 @@ from typing import Any, NamedTuple, TypeAlias
 from dualutils._core import validation
 from dualutils._core.files import remove_leftovers
 from dualutils.checkpoint._container import DamagedFileError, from_json, to_json
-from dualutils.checkpoint._sources import open_checkpoint
+from dualutils.checkpoint._sources import STEP_FILE, open_checkpoint
 
 Criterion: TypeAlias = tuple[str, str]
-Stamp: TypeAlias = tuple[str, int, int]
+Stamp: TypeAlias = tuple[str, int, int, int]
 
 _KEY = "dualutils.manager"
-_FILE_NAME = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
 
 
 class Record(NamedTuple):
-    """What a manager wrote into a file's header."""
+    """What a manager wrote into a file's header. Records sort from the oldest to the newest."""
 
-    path: Path
+    branch: int
     step: int
     metrics: dict[str, float]
     best: Criterion | None
-    rewinds: int
-    """How often the run had gone back to an earlier step. It tells which of two is newer."""
+    is_unsure: bool = False
+    """Release 0.2 counted branches as `rewinds`, which could fall again."""
 
     def as_metadata(self) -> dict[str, str]:
         metrics = {name: repr(value) for name, value in self.metrics.items()}
         fields = {"step": self.step, "metrics": metrics, "best": self.best}
-        return {_KEY: to_json(fields | ({"rewinds": self.rewinds} if self.rewinds else {}))}
+        return {_KEY: to_json(fields | ({"branch": self.branch} if self.branch else {}))}
+
+
+# Each folder's newest record, and its time of change after that save. It spares a listing.
+_last_saves: dict[Path, tuple[int, Record]] = {}
+
+
+class Memory(NamedTuple):
+    """What need not be read again at the next save."""
+
+    sound: set[Stamp]
+    records: dict[Stamp, Record | None]
 
 
 class Folder:
-    """`known_sound` remembers the files that need not be read again before others are pruned."""
-
-    def __init__(self, path: Path, known_sound: set[Stamp]) -> None:
-        self.path, self._known_sound = path, known_sound
+    def __init__(self, path: Path, memory: Memory) -> None:
+        self.path, self._memory = path, memory
 
     def path_of(self, step: int) -> Path:
         return self.path / f"step_{step:08d}.safetensors"
 
     def steps(self) -> list[int]:
-        """Those of the files that are named as a manager's are, highest first."""
+        """Those of the files that are named as a manager's are."""
         if not self.path.exists():
             return []
-        matches = [(_FILE_NAME.fullmatch(path.name), path) for path in self.path.iterdir()]
-        return sorted([int(match[1]) for match, path in matches if match and path.is_file()])[::-1]
-
-    def record(self, step: int) -> Record | None:
-        """None unless that step's file has a sound header, which a manager wrote for that step."""
-        return next(iter(self.records([step])), None)
+        with os.scandir(self.path) as entries:
+            names = [entry.name for entry in entries if entry.is_file()]
+        return sorted(int(match[1]) for match in map(STEP_FILE.fullmatch, names) if match)
 
     def records(self, steps: Iterable[int] | None = None, *, warn: bool = False) -> list[Record]:
-        records = []
+        """Newest first, of the files with a sound header that a manager wrote for that step."""
+        records, known = [], self._memory.records
         for step in self.steps() if steps is None else steps:
             try:
-                record = _read_record(self.path_of(step))
-            except (FileNotFoundError, ValueError) as error:
+                if (stamp := _stamp(path := self.path_of(step))) not in known or warn:
+                    known[stamp] = _read_record(path)
+            except (FileNotFoundError, IsADirectoryError, ValueError) as error:
                 if warn and isinstance(error, ValueError):
                     warnings.warn(f"skipping a checkpoint: {error}", stacklevel=3)
                 continue
-            if record is not None and record.step == step:
+            if (record := known[stamp]) is not None and record.step == step:
                 records.append(record)
-        return records
+        return sorted(records, reverse=True)
 
-    def first_sound(
-        self, paths: Iterable[Path], *, trust_memory: bool = False, warn: bool = True
-    ) -> Path | None:
-        for path in paths:
+    def newest_record(self) -> Record | None:
+        changed, record = _last_saves.get(self.path, (None, None))
+        if self.path.exists() and changed == self.path.stat().st_mtime_ns:
+            return record
+        return next(iter(self.records()), None)
+
+    def newest_first(self) -> list[int]:
+        """Every step. A file whose header does not tell its branch counts as on the last."""
+        steps = self.steps()
+        records = self.records(steps)
+        if records and records[0].is_unsure:
+            rewound, highest = self.path_of(records[0].step), self.path_of(steps[-1])
+            if highest.stat().st_mtime_ns > rewound.stat().st_mtime_ns:
+                raise ValueError(
+                    f"an earlier release went back to a lower step in {self.path}, and did not "
+                    f"record whether {rewound.name} or {highest.name} was saved last. Move the "
+                    "checkpoints of the abandoned attempt out of the folder"
+                )
+        branches = {record.step: record.branch for record in records}
+        last = max(branches.values(), default=0)
+        return sorted(steps, key=lambda step: (branches.get(step, last), step), reverse=True)
+
+    def first_sound(self, steps: Iterable[int], *, pruning: bool = False) -> Path | None:
+        """Raises if all are damaged, as None would let a run start again from nothing."""
+        damage = []
+        for path in map(self.path_of, steps):
             try:
                 stamp = _stamp(path)
-                if not (trust_memory and stamp in self._known_sound):
+                if not (pruning and stamp in self._memory.sound):
                     with open_checkpoint(path) as file:
                         file.outline()
                         file.check_unread()
             except DamagedFileError as error:
-                self._known_sound.discard(stamp)
-                if warn:
-                    warnings.warn(f"skipping a checkpoint: {error}", stacklevel=3)
+                self._memory.sound.discard(stamp)
+                damage.append(error)
             except FileNotFoundError:  # The writer pruned it while this process was looking.
                 pass
             else:
-                self._known_sound.add(stamp)
+                for cause in damage:
+                    warnings.warn(f"skipping a checkpoint: {cause}", stacklevel=3)
+                self._memory.sound.add(stamp)
                 return path
+        if damage and not pruning:
+            raise ValueError(
+                f"{damage[0]}. No sound checkpoint is left to take its place: restore the file, "
+                "or delete it to go on without"
+            )
         return None
 
-    def prune(self, saved_step: int, keep: int | None) -> None:
+    def prune(self, saved: Record, keep: int | None, keep_every: int | None) -> None:
         try:
-            self._known_sound.add(_stamp(self.path_of(saved_step)))
-            remove_leftovers(self.path, _FILE_NAME)
-            for path in [] if keep is None else self._surplus(saved_step, keep):
-                path.unlink(missing_ok=True)
+            self._memory.sound.add(_stamp(self.path_of(saved.step)))
+            if keep is not None or self.path not in _last_saves:
+                remove_leftovers(self.path, STEP_FILE)
+            for step in [] if keep is None else self._surplus(saved.step, keep):
+                if keep_every is None or step % keep_every:
+                    stamp = _stamp(self.path_of(step))
+                    self.path_of(step).unlink(missing_ok=True)
+                    self._memory.records.pop(stamp, None)
+            _last_saves[self.path] = self.path.stat().st_mtime_ns, saved
         except OSError as error:  # The new file is safe, which is no reason to end the run.
+            _last_saves.pop(self.path, None)
             warnings.warn(f"could not prune {self.path}: {error}", stacklevel=2)
 
-    def _surplus(self, saved_step: int, keep: int) -> list[Path]:
+    def _surplus(self, saved_step: int, keep: int) -> list[int]:
         records = self.records()
-        # After a fall back or a rewind, later steps must not push out the one just saved.
-        old = [record.path for record in records if record.step <= saved_step][keep:]
-        if not old:
-            return []
+        # An abandoned step stays until the run has passed it.
+        old = [record.step for record in records if record.step <= saved_step][keep:]
         # The files' own criteria count too, in case this manager was made without one.
-        criteria = {record.best for record in records if record.best is not None}
-        best = {self.first_sound(ranked(records, c), trust_memory=True) for c in criteria}
-        return [path for path in old if path not in best]
+        criteria = {record.best for record in records if record.best is not None and old}
+        best = {self.first_sound(ranked(records, c), pruning=True) for c in criteria}
+        return [step for step in old if self.path_of(step) not in best]
 
 
 def read_criterion(best: Any) -> Criterion:
@@ -116,11 +159,11 @@ def read_criterion(best: Any) -> Criterion:
     return best[0], validation.choice("best[1]", best[1], ("min", "max"))
 
 
-def ranked(records: Iterable[Record], criterion: Criterion) -> list[Path]:
-    """Best first, and without those that lack the metric."""
+def ranked(records: Iterable[Record], criterion: Criterion) -> list[int]:
+    """The steps, best first, and without those that lack the metric."""
     name, sign = criterion[0], 1 if criterion[1] == "min" else -1
-    scores = [(sign * r.metrics.get(name, math.nan), r.step, r.path) for r in records]
-    return [path for *_, path in sorted(row for row in scores if not math.isnan(row[0]))]
+    scores = [(sign * record.metrics.get(name, math.nan), record.step) for record in records]
+    return [step for _, step in sorted(row for row in scores if not math.isnan(row[0]))]
 
 
 def _read_record(path: Path) -> Record | None:
@@ -130,9 +173,10 @@ def _read_record(path: Path) -> Record | None:
         fields = from_json(file.metadata[_KEY])
         metrics = {name: float(value) for name, value in fields["metrics"].items()}
         best = None if fields["best"] is None else read_criterion(fields["best"])
-        return Record(path, fields["step"], metrics, best, int(fields.get("rewinds", 0)))
+        branch = int(fields.get("branch", fields.get("rewinds", 0)))
+        return Record(branch, fields["step"], metrics, best, "rewinds" in fields)
 
 
 def _stamp(path: Path) -> Stamp:
     status = path.stat()
-    return path.name, status.st_mtime_ns, status.st_size
+    return path.name, status.st_ino, status.st_mtime_ns, status.st_size

@@ -1,6 +1,6 @@
 """A folder of numbered checkpoints that keeps the newest few and the best."""
 
-import warnings
+import functools
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,7 +12,7 @@ from dualutils._core.files import StrPath, as_path
 from dualutils._core.processes import failing_together
 from dualutils._core.types import Tree
 from dualutils.checkpoint import _background
-from dualutils.checkpoint._folder import Folder, Record, Stamp, ranked, read_criterion
+from dualutils.checkpoint._folder import Folder, Memory, Record, ranked, read_criterion
 from dualutils.checkpoint._saving import Destination, save_to
 
 
@@ -34,11 +34,13 @@ class Manager:
     """Saves `step_00000100.safetensors` and so on, and keeps the newest few and the best.
 
     All that it knows is in the files, so a new manager continues where a killed one stopped.
-    A folder must have one writer at a time.
+    A folder must have one writer at a time. After a run goes back to an earlier step, its new
+    files are the newest; the abandoned ones are pruned only once it has passed them.
 
     Args:
         directory: The folder. The first save makes it.
-        keep: How many of the highest steps to keep. None keeps all.
+        keep: How many of the newest to keep. None keeps all.
+        keep_every: Also keep every step that is a multiple of this.
         best: A metric's name and which end is better, such as `("loss", "min")` or
             `("top1", "max")`. The best file is kept as well.
 
@@ -56,12 +58,16 @@ class Manager:
         directory: StrPath,
         *,
         keep: int | None = 3,
+        keep_every: int | None = None,
         best: tuple[str, Literal["min", "max"]] | None = None,
     ) -> None:
         self._directory = as_path("directory", directory)
         self._keep = None if keep is None else validation.integer("keep", keep)
         self._criterion = None if best is None else read_criterion(best)
-        self._known_sound: set[Stamp] = set()
+        self._keep_every = keep_every
+        if keep_every is not None:
+            self._keep_every = validation.integer("keep_every", keep_every)
+        self._memory = Memory(set(), {})
 
     @overload
     def save(
@@ -111,8 +117,6 @@ class Manager:
     ) -> Path | Future[Path]:
         """Save as `checkpoint.save` does, and prune earlier steps once the new file is safe.
 
-        It warns if the folder holds a higher step, which `latest` would go on choosing.
-
         Args:
             step: The checkpoint's number, an integer or any backend's scalar. Saving a step again
                 replaces its file.
@@ -134,9 +138,10 @@ class Manager:
             if not writes:
                 return Destination(path)
             # The working folder may change while a thread writes.
-            folder = Folder(self._directory.absolute(), self._known_sound)
-            metadata = self._new_record(folder, number, values).as_metadata()
-            return Destination(path, metadata, lambda: folder.prune(number, self._keep))
+            folder = Folder(self._directory.absolute(), self._memory)
+            record = self._new_record(folder, number, values)
+            prune = functools.partial(folder.prune, record, self._keep, self._keep_every)
+            return Destination(path, record.as_metadata(), prune)
 
         return save_to(find_destination, tree, collective, per_process, wait)
 
@@ -151,18 +156,12 @@ class Manager:
             _background.finish()
 
     def latest(self) -> Path | None:
-        """The sound file of the highest step, or None. It reads and checks that whole file.
+        """The sound file that was saved last; None if there is no file. It reads that whole file.
 
-        It warns at each damaged file that it passes, and if a lower step was saved more recently.
+        It warns at each damaged file that it passes, and raises `ValueError` if all are damaged.
         """
         folder = self._folder()
-        path = folder.first_sound(map(folder.path_of, folder.steps()))
-        records = folder.records()
-        for found in (record for record in records if record.path == path):
-            if newer := [r for r in records if r.step < found.step and r.rewinds > found.rewinds]:
-                step = max(newer, key=lambda record: record.rewinds).step
-                warnings.warn(_explain_rewind(folder, step, found.path), stacklevel=2)
-        return path
+        return folder.first_sound(folder.newest_first())
 
     def best(self) -> Path | None:
         """The sound file with the best metric, the earliest on a tie; None if no file has one."""
@@ -176,12 +175,13 @@ class Manager:
 
         It reads only the headers, so it warns of a truncated file but not of an altered array.
         """
-        records = self._folder().records(warn=True)
-        return [Entry(record.step, record.path, record.metrics) for record in reversed(records)]
+        folder = self._folder()
+        records = sorted(folder.records(warn=True), key=lambda record: record.step)
+        return [Entry(r.step, folder.path_of(r.step), dict(r.metrics)) for r in records]
 
     def _folder(self) -> Folder:
         _background.wait_for(self._directory)
-        return Folder(self._directory, self._known_sound)
+        return Folder(self._directory, self._memory)
 
     def _read_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
         if metrics is None:
@@ -195,29 +195,16 @@ class Manager:
         return {name: float(_scalar(f"metrics[{name!r}]", x)) for name, x in metrics.items()}
 
     def _new_record(self, folder: Folder, step: int, metrics: dict[str, float]) -> Record:
-        steps = folder.steps()
-        later = folder.records([s for s in steps if s > step])
-        previous = next(filter(None, (folder.record(s) for s in steps if s < step)), None)
-        replaced = folder.record(step) if step in steps else None
-        counts = [record.rewinds for record in (previous, replaced) if record is not None]
-        rewinds = max([0, *counts, *[record.rewinds + 1 for record in later]])
-        # A damaged later file is why the run fell back, and `latest` passes over it.
-        if ahead := folder.first_sound([r.path for r in later], trust_memory=True, warn=False):
-            validation.warn_once(("rewind", ahead), _explain_rewind(folder, step, ahead))
-        criterion = self._criterion
-        if replaced is not None:
+        newest, criterion = folder.newest_record(), self._criterion
+        if newest is None:
+            return Record(0, step, metrics, criterion)
+        # A step above the newest is an abandoned one, whose metrics are those of other weights.
+        for replaced in folder.records([step] if step <= newest.step else []):
             # Without its metric, the best file would be pruned.
             ranked_by = replaced.best and replaced.best[0]
             kept = {k: v for k, v in replaced.metrics.items() if not metrics or k == ranked_by}
             metrics, criterion = kept | metrics, criterion or replaced.best
-        return Record(folder.path_of(step), step, metrics, criterion, rewinds)
-
-
-def _explain_rewind(folder: Folder, step: int, ahead: Path) -> str:
-    return (
-        f"step {step} was saved after {ahead.name}, but latest() gives the highest step. If the "
-        f"run was rewound, delete the steps above {step} or move them out of {folder.path}"
-    )
+        return Record(newest.branch + (step < newest.step), step, metrics, criterion)
 
 
 def _scalar(name: str, value: Any) -> Any:

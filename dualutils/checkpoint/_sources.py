@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol
@@ -13,12 +15,15 @@ from dualutils._core import trees
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.types import Tree
 from dualutils.checkpoint import _background, _dtypes
-from dualutils.checkpoint._container import Reader
+from dualutils.checkpoint._container import Reader, explain_stand_in
 from dualutils.checkpoint._decoding import StoredArray, open_saved, read_outline
 
-_INDEX = ".safetensors.index.json"
-# What transformers and diffusers call the file of a model that fits in one.
-_UNSHARDED = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+STEP_FILE = re.compile(r"step_([0-9]{8}|[1-9][0-9]{8,})\.safetensors")
+
+_INDEX = re.compile(r".+\.safetensors(\.\w+)?\.index(\.\w+)?\.json")
+_SHARD = re.compile(r"-[0-9]+-of-(?!0*1\b)[0-9]+\b")
+# What transformers and diffusers load unless they are asked for a variant, such as fp16.
+_DEFAULT_MODEL = re.compile(r"(diffusion_pytorch_)?model\.safetensors|.+\.safetensors\.index\.json")
 _FRAMEWORKS = {"pt": "torch", "flax": "jax"}
 
 
@@ -68,10 +73,22 @@ class File(Reader):
     def flat_outline(self) -> dict[str, StoredArray]:
         """Each tensor by name, as any reader of safetensors sees it."""
         framework = _FRAMEWORKS.get(str(self.metadata.get("format")), "numpy")
+        tensors = (self.tensors | self.packed).values()
         return {
             name: StoredArray(name, framework, _dtypes.from_safetensors(dtype), shape, None, False)
-            for name, dtype, shape in self.tensors.values()
+            for name, dtype, shape in tensors
         }
+
+    def read(self, name: str) -> NDArray[np.uint8]:
+        if (packed := self.packed.get(name)) is None:
+            return super().read(name)
+        if packed.dtype != "F4" or math.prod(packed.shape) != 2 * self.tensors[name].size:
+            raise ValueError(
+                f"{self.name} holds {name!r} in the unsupported dtype {packed.dtype!r}; "
+                "only= or open_parts reads the other tensors"
+            )
+        pairs = super().read(name)
+        return np.stack([pairs & 15, pairs >> 4], axis=1).reshape(-1)
 
 
 class Shards:
@@ -124,7 +141,7 @@ def open_source(path: Path) -> Iterator[Source]:
     if path.is_dir():
         path = _find_in_folder(path)
     with contextlib.ExitStack() as stack:
-        yield Shards(path, stack) if path.name.endswith(_INDEX) else _open_file(path, stack)
+        yield Shards(path, stack) if _INDEX.fullmatch(path.name) else _open_file(path, stack)
 
 
 def _open_file(path: Path, stack: contextlib.ExitStack) -> File:
@@ -132,21 +149,30 @@ def _open_file(path: Path, stack: contextlib.ExitStack) -> File:
 
 
 def _find_in_folder(folder: Path) -> Path:
-    # Both kinds count, as a later save of one kind can leave a stale file of the other.
-    found = sorted(folder.glob(f"*{_INDEX}"))
-    found += [folder / name for name in _UNSHARDED if (folder / name).exists()]
+    # A Mac leaves a hidden `._` twin beside each file that it copies.
+    names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+    # A file and an index both count, as a later save of one kind can leave the other stale.
+    found = list(filter(_DEFAULT_MODEL.fullmatch, names)) or [
+        name
+        for name in names
+        if _INDEX.fullmatch(name)
+        or (name.endswith(".safetensors") and not _SHARD.search(name) and not STEP_FILE.match(name))
+    ]
     if len(found) > 1:
-        names = [path.name for path in found]
-        raise ValueError(f"{folder} holds several models, {names}; pass the path of one")
+        raise ValueError(f"{folder} holds several models, {found}; pass the path of one")
     if not found:
         raise IsADirectoryError(
-            f"{folder} is a folder with no *{_INDEX} or {_UNSHARDED[0]}. Pass a file's path; "
-            "for a Manager's folder, that is Manager(folder).latest()"
+            f"{folder} is a folder with no whole model in safetensors, nor an index of shards: it "
+            f"holds {names[:8]}. Pass a file's path. For a Manager's folder that is "
+            "Manager(folder).latest(), and load_torch reads a .bin or .pth"
         )
-    return found[0]
+    return folder / found[0]
 
 
 def _read_index(index: Path) -> dict[str, str]:
+    with index.open("rb") as file:
+        if cause := explain_stand_in(file):
+            raise ValueError(f"{index} is not an index of shards: {cause}")
     try:
         shard_of = dict(json.loads(index.read_bytes())["weight_map"])
         paths = [PurePosixPath(shard.replace("\\", "/")) for shard in set(shard_of.values())]

@@ -108,8 +108,8 @@ def test_other_kinds_of_file_are_told_apart(path):
     refused(path, b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a", "git lfs pull")
     refused(path, b"some notes on the run", "not a dualutils checkpoint")
     path.write_bytes(safetensors.numpy.save({"w": np.ones(1)}))
-    with pytest.warns(UserWarning, match="plain safetensors"):
-        assert Manager(path.parent).latest() is None
+    with pytest.raises(ValueError, match="plain safetensors"):
+        Manager(path.parent).latest()
 
 
 def test_limits_apply_before_anything_is_parsed(path, good, monkeypatch):

@@ -1,15 +1,17 @@
 import json
 import math
+import os
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from dualutils.checkpoint import Entry, Manager, load, save
+from dualutils.checkpoint import Entry, Manager, _folder, load, save
 from support.processes import run_python
 
-pytestmark = pytest.mark.filterwarnings("error:skipping a checkpoint")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def steps(folder):
@@ -50,11 +52,10 @@ def test_a_manager_without_a_criterion_spares_the_earlier_best(tmp_path):
     assert steps(tmp_path) == [1, 4]
 
 
-@pytest.mark.filterwarnings("ignore:.*rewound")
 def test_keep_none_keeps_all_and_steps_sort_as_numbers(tmp_path):
     manager = Manager(tmp_path, keep=None)
-    paths = [manager.save(step, step) for step in (99_999_999, 100_000_000, 1, 2, 3)]
-    assert (sorted(tmp_path.iterdir()), manager.latest()) == (sorted(paths), paths[1])
+    paths = [manager.save(step, step) for step in (1, 2, 3, 99_999_999, 100_000_000)]
+    assert (sorted(tmp_path.iterdir()), manager.latest()) == (sorted(paths), paths[-1])
 
 
 def test_steps_and_metrics_may_be_any_backend_s_scalars(eager, tmp_path):
@@ -90,8 +91,8 @@ def test_falls_back_past_damaged_files_with_a_warning(tmp_path):
         assert f"{paths[1]} has been altered" in str(caught[1].message)
         assert {warning.filename for warning in caught} == {__file__}
     paths[0].write_bytes(b"")
-    with pytest.warns(UserWarning, match="skipping"):
-        assert manager.latest() is None
+    with pytest.raises(ValueError, match="No sound checkpoint is left"):
+        manager.latest()
 
 
 def test_a_damaged_best_does_not_cost_the_second_best(tmp_path):
@@ -106,8 +107,7 @@ def test_a_damaged_best_does_not_cost_the_second_best(tmp_path):
 def test_saving_an_earlier_step_deletes_neither_it_nor_later_ones(tmp_path):
     manager = Manager(tmp_path, keep=2)
     fill(manager, [None, None], 8)
-    with pytest.warns(UserWarning, match="rewound"):
-        fill(manager, [None] * 3)
+    fill(manager, [None] * 3)
     assert steps(tmp_path) == [1, 2, 8, 9]
 
 
@@ -133,31 +133,87 @@ def test_new_metrics_replace_the_old_ones(tmp_path):
     assert manager.entries()[1].metrics == {"loss": 0.4}
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("remedy", ["delete", "catch up"])
-def test_a_rewind_warns_until_the_abandoned_step_is_gone(tmp_path, remedy):
-    manager, advice = Manager(tmp_path), "after step_00000400.*delete the steps above 3[12]0"
-    _, abandoned = manager.save(300, 0), manager.save(400, 0)
-    with pytest.warns(UserWarning, match=advice) as caught:
-        manager.save(310, 1)
-    newest = manager.save(320, 1)
-    with pytest.warns(UserWarning, match=advice) as caught_later:
-        assert Manager(tmp_path).latest() == abandoned
-    assert {warning.filename for warning in [*caught, *caught_later]} == {__file__}
-    if remedy == "delete":
-        abandoned.unlink()
-    else:
-        newest = manager.save(400, 0)
-    assert Manager(tmp_path).latest() == newest
-
-
-@pytest.mark.filterwarnings("error:.*rewound")
-def test_falling_back_past_a_damaged_file_is_no_rewind(tmp_path):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_after_a_rewind_the_new_steps_are_the_newest(tmp_path, restarts):
     manager = Manager(tmp_path)
-    flip_last_byte(fill(manager, [None], 400)[0])
-    (saved,) = fill(Manager(tmp_path), [None], 310)
-    with pytest.warns(UserWarning, match="skipping"):
-        assert manager.latest() == saved
+
+    def save_all(*numbers):
+        for step in numbers:
+            if restarts:
+                _folder._last_saves.clear()
+            path = (Manager(tmp_path) if restarts else manager).save(step, step)
+            assert Manager(tmp_path).latest() == path
+        return steps(tmp_path)
+
+    assert save_all(800, 900, 1000, 820, 840, 860) == [820, 840, 860, 900, 1000]
+    assert save_all(880) == [840, 860, 880, 900, 1000]
+    assert save_all(850) == [840, 850, 860, 880, 900, 1000]
+    assert save_all(870, 910) == [850, 870, 910, 1000]
+    assert save_all(1010) == [870, 910, 1010]
+    assert save_all(900, 1020) == [900, 1010, 1020]
+
+
+def test_a_copy_through_a_mac_that_lost_the_file_times_resumes_alike(tmp_path):
+    for step in (800, 900, 1000, 820, 840, 860):
+        Manager(tmp_path / "run").save(step, step)
+    copy = shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    for age, path in enumerate(sorted(copy.iterdir())):
+        os.utime(path, (age, age))
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7Mac OS X")
+    assert load(Manager(copy).latest()) == 860
+    Manager(copy).save(880, 880)
+    assert steps(copy) == [840, 860, 880, 900, 1000]
+
+
+@pytest.mark.parametrize("times", ["kept", "equal", "by name"])
+def test_a_folder_that_release_0_2_rewound(tmp_path, times):
+    with zipfile.ZipFile(Path(__file__).parents[1] / "data" / "rewound-0.2.0.zip") as archive:
+        archive.extractall(tmp_path)
+    order = {"kept": [3, 4, 5, 1, 2], "equal": [1] * 5, "by name": [1, 2, 3, 4, 5]}[times]
+    for time, path in zip(order, sorted(tmp_path.iterdir()), strict=True):
+        os.utime(path, (time, time))
+    manager = Manager(tmp_path)
+    if times == "by name":  # Just as if the run had gone on past its abandoned steps.
+        with pytest.raises(ValueError, match=r"step_00000860.* or step_00001000.* was saved last"):
+            manager.latest()
+    else:
+        assert load(manager.latest()) == 860
+    assert manager.save(880, 880) == manager.latest()
+    assert steps(tmp_path) == [840, 860, 880, 900, 1000]
+
+
+def test_another_process_s_rewind_is_seen(tmp_path):
+    manager = Manager(tmp_path / "run")
+    manager.save(900, 0)
+    Manager(tmp_path / "other").save(900, 0)
+    shutil.copy(Manager(tmp_path / "other").save(820, 0), tmp_path / "run")
+    assert manager.save(950, 0) == manager.latest()
+
+
+def test_an_abandoned_step_s_metrics_do_not_pass_to_new_weights(tmp_path):
+    manager = Manager(tmp_path, best=("loss", "min"))
+    fill(manager, [0.5, 0.1], 8)
+    fill(manager, [0.4, None, None], 7)
+    assert [entry.metrics for entry in manager.entries()] == [{"loss": 0.4}, {}, {}]
+
+
+def test_falling_back_past_a_damaged_file(tmp_path):
+    flip_last_byte(fill(Manager(tmp_path), [None], 400)[0])
+    assert fill(Manager(tmp_path), [None], 310) == [Manager(tmp_path).latest()]
+
+
+def test_every_nth_step_is_kept(tmp_path):
+    fill(Manager(tmp_path, keep=2, keep_every=4), [None] * 11, 1)
+    assert steps(tmp_path) == [4, 8, 10, 11]
+
+
+def test_keeping_all_costs_a_save_no_look_at_the_others(tmp_path, monkeypatch):
+    fill(Manager(tmp_path, keep=None), [None] * 110)
+    for module, name in ((os, "listdir"), (os, "scandir"), (_folder, "_read_record")):
+        monkeypatch.setattr(module, name, None)
+    fill(Manager(tmp_path, keep=None), [None] * 2, 110)
+    monkeypatch.undo()
+    assert steps(tmp_path) == list(range(112))
 
 
 def test_a_failure_to_prune_is_only_a_warning(tmp_path, monkeypatch):
