@@ -7,12 +7,16 @@ the arrays are built afterwards. So are the containers that the unpickler cannot
 
 import argparse
 import collections
+import datetime
+import decimal
+import fractions
 import math
 import pathlib
 import pickle
 import pickletools
 import re
 import types
+import uuid
 import warnings
 from typing import Any, BinaryIO
 
@@ -23,12 +27,15 @@ from numpy.typing import NDArray
 
 class _Dtype:
     def __init__(self, code: str, *_: Any) -> None:
-        if not re.fullmatch(r"[biufcSUO]\d*", code):
+        if not re.fullmatch(r"[biufcmMSUO]\d*", code):
             raise ValueError(f"it holds a NumPy array of the unsupported type {code!r}")
         self.code, self.byte_order = code, "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]
+        if self.code[0] in "mM":
+            unit, multiple, *_ = state[8][1]
+            self.code += f"[{int(multiple)}{unit.decode()}]"
 
     def build(self) -> np.dtype[Any]:
         dtype = np.dtype(object if self.code.startswith("O") else self.code)
@@ -57,16 +64,32 @@ _ALLOWED: list[Any] = [
     (types.SimpleNamespace, "types.SimpleNamespace"),
     (torch.torch_version.TorchVersion, "torch.torch_version.TorchVersion"),
     (_empty_bytes, "builtins.bytes"),
-    # The usual factories of a defaultdict, and two more plain containers.
+    # The usual factories of a defaultdict, and more plain data.
     *[(kind, f"builtins.{kind.__name__}") for kind in (int, float, bool, str, list, dict)],
-    *[(kind, f"builtins.{kind.__name__}") for kind in (range, frozenset)],
+    *[(kind, f"builtins.{kind.__name__}") for kind in (range, slice, frozenset)],
+    *[
+        (kind, f"{kind.__module__}.{kind.__name__}")
+        for kind in (
+            *(datetime.date, datetime.time, datetime.datetime, datetime.timedelta),
+            *(datetime.timezone, decimal.Decimal, fractions.Fraction, uuid.UUID),
+        )
+    ],
+    # Lightning's hyperparameters.
+    *[
+        (dict, f"{x}.utilities.data.AttributeDict")
+        for x in ("lightning.fabric", "lightning_fabric")
+    ],
+    *[
+        (dict, f"{x}.utilities.parsing.AttributeDict")
+        for x in ("lightning.pytorch", "pytorch_lightning")
+    ],
     (_Dtype, "numpy.dtype"),
     (_Array, "numpy.ndarray"),
     *[(_Array, f"numpy.{core}.multiarray._reconstruct") for core in _NUMPY_CORES],
     *[
         (_path, f"{module}.{system}Path")
         for module in ("pathlib", "pathlib._local")  # Python 3.13 moved them.
-        for system in ("Posix", "Windows")
+        for system in ("Posix", "Windows", "PurePosix", "PureWindows")
     ],
 ]
 

@@ -31,8 +31,8 @@ def load(
     dtype the framework would change stays NumPy.
 
     Args:
-        path: A checkpoint; a plain safetensors file; or the `*.safetensors.index.json` of a set
-            of shards. A folder stands for its index, or for its `model.safetensors`.
+        path: A checkpoint; a plain safetensors file; or the JSON index of a set of shards.
+            A folder stands for the model that transformers would load, or else for its only one.
         like: A tree of the same keys, shapes and dtypes, whose container types, framework,
             devices and sharding the result takes. Its arrays may be abstract. Where it is None,
             NamedTuples and other classes come back as dicts, and arrays on the host.
@@ -171,8 +171,8 @@ def load_torch(path: StrPath) -> Tree:
     """Read a file of `torch.save`, such as a `.pth.tar`, without running code from it.
 
     Beyond what `torch.load(weights_only=True)` accepts, it may hold Namespaces, paths, NumPy
-    arrays and scalars, `torch.__version__`, ranges, deques, frozensets, and a `defaultdict` of a
-    built-in type.
+    arrays and scalars, `torch.__version__`, and the standard library's dates, numbers, UUIDs and
+    containers.
 
     Args:
         path: The file, in torch's zip format or its older one.

@@ -1,10 +1,14 @@
 import argparse
 import collections
+import datetime
+import decimal
+import fractions
 import functools
 import pickle
 import tarfile
 import types
-from pathlib import Path
+import uuid
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -69,6 +73,22 @@ def test_versions_and_python_s_other_containers_load(path):
     assert repr(loaded) == repr(saved)
     assert loaded["again"] is loaded["history"]
     assert loaded["torch"] > "2.1"
+
+
+def test_dates_and_the_other_plain_values_load(path):
+    now = datetime.datetime(2024, 5, 6, 7, 8, 9, 200, datetime.UTC)
+    saved = [now, now.replace(tzinfo=None), now.date(), now.time(), datetime.timedelta(1, 2)]
+    saved += [decimal.Decimal("0.1"), fractions.Fraction(1, 3), uuid.UUID(int=7), slice(1, None)]
+    saved += [np.datetime64("2024-05-06T07:08"), np.array([1, 2], "m8[10ms]"), {now: 1j}]
+    torch.save([saved, PureWindowsPath("data")], path)
+    assert repr(load_torch(path)) == repr([saved, Path("data")])
+
+
+def test_lightning_s_hyperparameters_load(path):
+    from lightning_fabric.utilities.data import AttributeDict
+
+    torch.save({"hyper_parameters": AttributeDict(lr=0.1)}, path)
+    assert load_torch(path) == {"hyper_parameters": {"lr": 0.1}}
 
 
 class Python2Pickler(pickle._Pickler):

@@ -107,15 +107,73 @@ def test_plain_files_load_with_every_dtype_of_torch(path):
     assert_identical(load(path, like=state), state)
 
 
-def test_a_plain_file_that_is_cut_short_or_unsupported_is_named(path):
+def test_a_plain_file_that_is_cut_short_is_named(path):
     data = safetensors.numpy.save(WEIGHTS)
     for size in range(0, len(data), 7):
         path.write_bytes(data[:size])
         with pytest.raises(ValueError, match=f"{re.escape(str(path))} is truncated"):
             load(path)
-    path.write_bytes(data.replace(b'"F32"', b'"F4" '))
-    with pytest.raises(ValueError, match="unsupported dtype 'F4'"):
+
+
+def test_four_bit_floats_are_read_and_an_unknown_dtype_spoils_no_other_tensor(path):
+    # Two values a byte, the first in the low half: 0.5, 1 and 6, -2.
+    packed = torch.tensor([[0x21], [0xC7]], dtype=torch.uint8)
+    header = {"small": {"dtype": "F4", "shape": [2, 2], "data_offsets": [0, 2]}}
+    header |= {"w": {"dtype": "U8", "shape": [1], "data_offsets": [2, 3]}}
+    text = json.dumps(header).encode()
+    data = len(text).to_bytes(8, "little") + text + packed.numpy().tobytes() + b"\7"
+    if hasattr(torch, "float4_e2m1fn_x2"):
+        state = {"small": packed.view(torch.float4_e2m1fn_x2), "w": torch.tensor([7]).byte()}
+        data = safetensors.torch.save(state)
+    path.write_bytes(data)
+    assert load(path)["small"].astype(float).tolist() == [[0.5, 1], [6, -2]]
+    path.write_bytes(data.replace(b'"F4"', b'"Q4"'))
+    assert load(path, only=["w"])["w"].tolist() == [7]
+    with pytest.raises(ValueError, match="'small' in the unsupported dtype 'Q4'; only="):
         load(path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.safetensors.index.json",
+        "model.safetensors.index.fp16.json",
+        "diffusion_pytorch_model.safetensors.fp16.index.json",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_an_index_by_any_of_its_names_among_a_mac_s_files(shards, name, encoding):
+    index = (shards / "model.safetensors.index.json").rename(shards / name)
+    index.write_text(index.read_text(), encoding, newline="\r\n")
+    for path in list(shards.iterdir()):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7Mac OS X")
+    assert list(load(index)) == list(load(shards)) == list(WEIGHTS)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["adapter_model"],
+        ["model-00001-of-00001"],
+        ["model", "adapter_model", "model.fp16"],
+        ["diffusion_pytorch_model.fp16"],
+    ],
+)
+def test_a_folder_stands_for_its_default_model_or_its_only_one(tmp_path, names):
+    for name in names:
+        safetensors.numpy.save_file({name: np.ones(1)}, tmp_path / f"{name}.safetensors")
+    assert list(load(tmp_path)) == names[:1]
+
+
+def test_half_a_download_is_not_taken_for_the_model(shards):
+    index = shards / "model.safetensors.index.json"
+    index.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        load(shards)
+    for path in (index, *shards.glob("model-0000[23]*")):
+        path.unlink()
+    with pytest.raises(IsADirectoryError, match="nor an index"):
+        load(shards)
 
 
 def test_shards_load_by_folder_or_index(eager, shards):
