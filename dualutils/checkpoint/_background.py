@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any, TextIO
 
 
 class _Write(Future[Path]):
@@ -82,6 +83,26 @@ def _report_failure() -> None:
     except Exception as error:
         print("dualutils: a checkpoint was not saved.", file=sys.stderr)
         traceback.print_exception(error)
+        sys.stderr = _FailingExit(sys.stderr)
+
+
+class _FailingExit:
+    """Standard error, whose very last flush fails, which gives the exit status 120.
+
+    An exit handler has no other way to set it but `os._exit`, which would skip the other handlers
+    and lose what open files have buffered.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError("a checkpoint was not saved")
 
 
 def _forget() -> None:

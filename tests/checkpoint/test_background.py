@@ -219,3 +219,4 @@ def test_a_fork_a_full_disk_and_an_exit_lose_nothing(tmp_path, size, last):
     assert [entry.step for entry in Manager(tmp_path).entries()] == [last]
     assert ("checkpoint was not saved" in done.stderr) == (last == 1)
     assert ("step_00000005" in done.stderr) == (last == 1)
+    assert done.returncode == (120 if last == 1 else 0)
