@@ -30,7 +30,7 @@ class Progress:
 
     >>> progress = Progress()
     >>> for loss in progress.track([3.0, 1.0], "epoch 0"):
-    ...     progress.update(n=32, loss=loss)
+    ...     progress.update(32, loss=loss)
     >>> progress["loss"].mean
     2.0
     """
@@ -39,14 +39,16 @@ class Progress:
         self._window = validation.integer("window", window)
         self.meters: dict[str, Meter] = {}
 
-    def update(self, /, n: float | Array = 1, **values: float | Array) -> None:
+    def update(self, count: float | Array | None = None, /, **values: float | Array) -> None:
         """Add each value to the meter of its name. If one is bad, none is added.
 
         Args:
-            n: How many samples each value is the mean of.
-            **values: Numbers, or any backend's arrays of one element.
+            count: How many samples each value is the mean of. By default 1, or the value named
+                `n`, if that stands beside others.
+            **values: Numbers, or any backend's arrays of one element, by any name.
         """
-        weight = read_weight(n)
+        by_n = count is None and "n" in values and len(values) > 1
+        weight = read_weight(values["n"] if by_n else 1 if count is None else count)
         try:
             scalars = {name: start_reading(name, value) for name, value in values.items()}
         except ValueError as error:
@@ -56,7 +58,7 @@ class Progress:
         for name, scalar in scalars.items():
             if name not in self.meters:
                 self.meters[name] = Meter(self._window)
-            self.meters[name]._enqueue(scalar, weight)
+            self.meters[name]._enqueue(scalar, 1.0 if by_n and name == "n" else weight)
 
     def track(
         self,

@@ -36,6 +36,15 @@ def test_meters_by_name(eager):
         progress["lr"]
 
 
+def test_a_meter_may_have_any_name():
+    progress = Progress()
+    progress.update(n=-4.0)
+    progress.update(1, n=0, count=7, loss=1.0)
+    assert [progress[name].mean for name in ("n", "count", "loss")] == [-2, 7, 1]
+    progress.update(n=3, loss=5.0)  # With no other count, it is that as well.
+    assert (progress["n"].value, progress["n"].count, progress["loss"].mean) == (3, 3, 4)
+
+
 def test_one_bad_value_adds_none():
     progress = Progress()
     with pytest.raises(ValueError, match="accuracy must be a scalar"):
@@ -157,7 +166,7 @@ def job(backend, folder):
         values = {"loss": du.asarray(value, backend=backend), "précision": 2.0**40 + rank}
         progress.update(**dict(sorted(values.items(), reverse=rank == 1)))
     if rank == 1:
-        progress.update(n=2, rare=math.inf)
+        progress.update(2, rare=math.inf)
 
     def sums(progress):
         return {name: (progress[name].mean, progress[name].count) for name in progress}
