@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from dualutils._core.files import atomic_write
 from dualutils.port._recipes import Piece, WeightMap, Window
 from dualutils.port._report import Finding, Report, with_shapes
 
-_FORMAT, _VERSION = "dualutils.port", 1
+_FORMAT, _VERSION = "dualutils.port", 2
 
 
-def write(path: Path, weights: WeightMap, report: Report) -> None:
+def write(path: Path, weights: WeightMap, report: Report, accepted: bool) -> None:
     if weights.custom:
         raise ValueError(
             f"a link file holds no code, and the functions paired with {', '.join(weights.custom)} "
@@ -30,6 +31,7 @@ def write(path: Path, weights: WeightMap, report: Report) -> None:
             "error": _number(report.error),
             "findings": findings,
         },
+        "accepted": accepted,
     }
     document = {"format": _FORMAT, "version": _VERSION, "sha256": _checksum(content), **content}
     sections = [
@@ -39,17 +41,17 @@ def write(path: Path, weights: WeightMap, report: Report) -> None:
         file.write(("{\n" + ",\n".join(sections) + "\n}\n").encode())
 
 
-def read(path: Path) -> tuple[WeightMap, Report]:
+def read(path: Path) -> tuple[WeightMap, Report, bool]:
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes(), object_hook=_with_floats)
     except ValueError as error:
         raise ValueError(f"{path} is damaged, or is not a link file: {error}") from error
     if not isinstance(document, dict) or document.pop("format", None) != _FORMAT:
         raise ValueError(f"{path} is not a link file")
-    if (version := document.pop("version", None)) != _VERSION:
+    if (version := document.pop("version", None)) not in range(1, _VERSION + 1):
         raise ValueError(
-            f"{path} is a link file of version {version}, "
-            f"and this dualutils reads version {_VERSION}"
+            f"{path} is a link file of version {version!r}, "
+            f"and this dualutils reads up to version {_VERSION}"
         )
     if document.pop("sha256", None) != _checksum(document):
         raise ValueError(
@@ -57,9 +59,18 @@ def read(path: Path) -> tuple[WeightMap, Report]:
         )
     try:
         weights = _weight_map(document)
-        return weights, with_shapes(_report(document["report"]), weights)
+        report = with_shapes(_report(document["report"]), weights)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
+    if version == 1 and report.findings:  # Such a link has always moved, and goes on as saved.
+        message = f"{path} links models that differ; see link.report. First: {report.findings[0]}"
+        warnings.warn(message, stacklevel=3)
+    return weights, report, document.get("accepted", True)
+
+
+def _with_floats(entry: dict[str, Any]) -> dict[str, Any]:
+    """JSON tools write 1.0 as 1, which must not change the checksum."""
+    return entry | {k: float(entry[k]) for k in ("shift", "error") if type(entry.get(k)) is int}
 
 
 def _torch_entry(weights: WeightMap, name: str) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The link between two models: the public face of conversions, optimisers and files."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
 from dualutils._core import validation
@@ -22,8 +21,8 @@ class Link:
     It holds names and shapes, never values, so it serves every checkpoint of the two models.
     """
 
-    def __init__(self, _weights: WeightMap, _report: Report) -> None:
-        self._weights, self._report = _weights, _report
+    def __init__(self, _weights: WeightMap, _report: Report, _accepted: bool = False) -> None:
+        self._weights, self._report, self._accepted = _weights, _report, _accepted
         self._to_flax, self._to_torch = Direction.to_flax(_weights), Direction.to_torch(_weights)
 
     def __repr__(self) -> str:
@@ -34,6 +33,14 @@ class Link:
     def report(self) -> Report:
         """What `match` found."""
         return self._report
+
+    def accept_findings(self) -> "Link":
+        """A link that moves weights although the models differ, for differences that you mean.
+
+        Returns:
+            A new link with the same report. `save` keeps the acceptance.
+        """
+        return Link(self._weights, self._report, True)
 
     @overload
     def to_flax(self, source: Any, target: None = None, *, gradients: bool = False) -> Any: ...
@@ -56,8 +63,8 @@ class Link:
             The filled target.
 
         Raises:
-            ValueError: If the link has unmatched weights, or `source` or `target` does not fit it.
-                Nothing has been written then.
+            ValueError: If the link has unmatched weights or findings, or `source` or `target` does
+                not fit it. Nothing has been written then.
         """
         self._require_usable()
         return convert(self._to_flax, source, target, validation.flag("gradients", gradients))
@@ -86,30 +93,38 @@ class Link:
         return convert(self._to_torch, source, target, validation.flag("gradients", gradients))
 
     def make_optax(
-        self, model: Any, optimizer: Any, *, schedule: Callable[[Any], Any] | None = None
+        self,
+        model: Any,
+        optimizer: Any,
+        *,
+        schedule: Callable[[Any], Any] | Sequence[Callable[[Any], Any]] | None = None,
+        max_norm: float | None = None,
     ) -> Any:
         """The optax transformation that steps as a torch optimiser does.
 
-        It has the same parameter groups, and leaves frozen weights alone. Gradient clipping is no
-        part of a torch optimiser: chain `optax.clip_by_global_norm` before the result.
+        It has the same parameter groups, and leaves frozen weights alone.
 
         Args:
             model: The torch model.
             optimizer: Its SGD, Adam, AdamW, RMSprop or Adagrad.
             schedule: The factor on each group's initial rate, as a function of the number of steps
-                taken. That is what `LambdaLR` takes, but here the step is a traced array.
+                taken, or a list with one for each group. That is what `LambdaLR` takes, but here
+                the step is a traced array.
+            max_norm: Clip the gradients first, as `clip_grad_norm_(model.parameters(), max_norm)`
+                does: frozen weights do not count.
 
         Returns:
             An `optax.GradientTransformation`, for NNX state or Linen parameters.
 
         Raises:
-            ValueError: If the optimiser, or one of its options, has no equal in optax.
+            ValueError: If the optimiser, or one of its options, has no equal in optax, or if
+                `schedule` does not give the rates that the optimiser has now.
             TypeError: If JAX cannot trace `schedule`.
         """
         from dualutils.port._optimizers import rules
 
         self._require_usable()
-        return rules.make_optax(self._weights, model, optimizer, schedule)
+        return rules.make_optax(self._weights, model, optimizer, schedule, max_norm)
 
     def optimizer_to_flax(
         self, model: Any, optimizer: Any, target: _Target, *, step: int | Array | None = None
@@ -187,15 +202,17 @@ class Link:
         Raises:
             ValueError: If `pairs` had functions that do more than rearrange and shift.
         """
-        _file.write(as_path("path", path), self._weights, self._report)
+        _file.write(as_path("path", path), self._weights, self._report, self._accepted)
 
     def _require_usable(self) -> None:
         report = self._report
         if report.unmatched_torch or report.unmatched_flax:
             raise ValueError(f"the link has unmatched weights, so nothing was moved.\n{report}")
-        if report.findings:
-            message = f"the linked models differ; see link.report. First: {report.findings[0]}"
-            warnings.warn(message, stacklevel=3)
+        if report.findings and not self._accepted:
+            raise ValueError(
+                "the linked models differ, so nothing was moved. Mend them and match again, or "
+                f"use link.accept_findings() if they are meant to differ.\n{report}"
+            )
 
 
 def _step(step: int | Array | None) -> int | None:

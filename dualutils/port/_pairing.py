@@ -1,4 +1,12 @@
-"""The course of a match: trace, pair, diagnose, verify. This module needs both frameworks."""
+"""The course of a match. This module needs both frameworks.
+
+1. Trace. A copy of the torch model runs on seeded random weights, and its operations are recorded.
+   The Flax model's jaxpr is flattened into the same kind of graph.
+2. Pair. The Flax graph is replayed from layer to layer. The weights before a layer are paired so
+   that its input is one that torch has too, and torch's value is then passed on.
+3. Diagnose. The operations between two layers are compared.
+4. Verify. Both frameworks run from end to end on the real weights.
+"""
 
 import functools
 import math
@@ -23,15 +31,8 @@ from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.torch_model import TorchModel
 from dualutils.port._views import Values
 
-
-class Tolerances(NamedTuple):
-    layer: float  # For one layer's input. Rounding gives about 1e-6, and the wrong GELU 2e-4.
-    output: float  # For the outputs with the real weights, where errors add up.
-
-
-_FULL_PRECISION = Tolerances(2e-5, 1e-4)
-# Layers are still replayed in float32, but a model's constants have been rounded.
-_HALF_PRECISION = Tolerances(5e-3, 5e-2)
+# For the outputs with the real weights, where errors add up.
+_TOLERANCE, _HALF_TOLERANCE = 1e-4, 5e-2
 
 
 class Attempt(NamedTuple):
@@ -102,7 +103,6 @@ def _attempt(
             torch=graph,
             flax=trace.graph,
             read_torch=torch.probe_value,
-            tolerance=_tolerances(trace).layer,
             given=_given(torch, flax, hints),
             allowed=hints.allowed,
             excluded=hints.ignored_torch | custom | constants,
@@ -151,10 +151,6 @@ def _failures(matcher: Matcher) -> int:
     return sum(step.error > matcher.problem.tolerance for step in matcher.steps)
 
 
-def _tolerances(trace: FlaxTrace) -> Tolerances:
-    return _HALF_PRECISION if trace.is_half_precision else _FULL_PRECISION
-
-
 def _given(torch: TorchModel, flax: FlaxModel, hints: Hints) -> dict[str, Callable[[], Values]]:
     def value(name: str) -> Values:
         if name in hints.custom:
@@ -193,7 +189,7 @@ def _verified(
     ours = trace.run(weight)
     names = alignment.pair_outputs(list(ours), list(theirs))
     error = max(alignment.output_error(ours[a], theirs[b]) for a, b in names)
-    if report.ok and error > _tolerances(trace).output:
+    if report.ok and error > (_HALF_TOLERANCE if trace.is_half_precision else _TOLERANCE):
         cause = (
             "Each layer agrees on random weights, but the outputs differ on the real ones. Look "
             "for weights that are not finite, and for clipping that only large values reach."

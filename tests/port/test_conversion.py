@@ -189,11 +189,33 @@ def test_tied_weights_need_one_name_and_must_be_equal():
         link.to_flax({**state, "b.bias": torch.zeros(4)})
 
 
-def test_a_link_with_findings_warns(net, flax_net):
+def test_a_link_with_findings_moves_only_once_they_are_accepted(net, flax_net, tmp_path):
     flax_net.norm.momentum = 0.99
     link = du.port.match(net, flax_net, IMAGES)
+    link.save(tmp_path / "link.json")
+    link.accept_findings().save(tmp_path / "accepted.json")
+    for refusing in (link, du.port.load(tmp_path / "link.json")):
+        with pytest.raises(ValueError, match=r"(?s)accept_findings.*momentum=0\.9"):
+            refusing.to_flax(net, flax_net)
+    _assert_agree(net, du.port.load(tmp_path / "accepted.json").to_flax(net, flax_net))
+
+
+def test_a_link_of_version_1_with_findings_goes_on_as_saved(net, flax_net):
     with pytest.warns(UserWarning, match="momentum=0.9"):
-        link.to_flax(net, flax_net)
+        link = du.port.load(SAMPLE.with_stem("link-v1-findings"))
+    _assert_agree(net, link.to_flax(net, flax_net))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_link_that_an_editor_or_a_json_tool_saved_again(encoding, tmp_path):
+    scale = models.FlaxNet(lambda m, x: x * (1 + m.a), a=models.param(4))
+    net = models.TorchNet(lambda m, x: x * m.a, a=models.parameter(4))
+    path = tmp_path / "link.json"
+    du.port.match(net, scale, VECTORS).save(path)
+    text = json.dumps(json.loads(path.read_text()), indent="\t", sort_keys=True)
+    assert '"shift": -1.0' in text
+    path.write_text(text.replace("-1.0", "-1"), encoding, newline="\r\n")
+    np.testing.assert_array_equal(du.port.load(path).to_flax(net)["a"], net.a.detach() - 1)
 
 
 AVERAGES = {
@@ -288,7 +310,7 @@ def test_the_stored_sample_still_converts(net, flax_net):
         (lambda text: text[:-40], "is damaged, or is not a link file"),
         (lambda text: "[1]", "is not a link file"),
         (lambda text: text.replace('"offset": 0', '"offset": 1', 1), "checksum is wrong"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "of version 2"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "of version 3"),
     ],
 )
 def test_a_damaged_file(change, message, tmp_path):

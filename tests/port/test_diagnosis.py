@@ -96,7 +96,7 @@ def _flax_net(**faults):
 
 
 def _findings(x=EVEN, **faults):
-    report = du.port.match(_torch_net(), _flax_net(**faults), x).report
+    report = du.port.match(_torch_net().eval(), _flax_net(**faults), x).report
     assert not report.unmatched_torch + report.unmatched_flax, report
     assert report.ok == (not report.findings)
     return report.findings
@@ -177,8 +177,7 @@ def test_a_fault_in_attention_does_not_swap_queries_and_keys(fault, order):
     link = du.port.match(net, flax_net, normal(8, seed=1) + SEQUENCES / 10)
     (finding,) = link.report.findings
     assert ("queries by 0.5." if "scale" in fault else "Remove the causal mask.") in finding.cause
-    with pytest.warns(UserWarning, match="the linked models differ"):
-        moved = link.to_flax(net)
+    moved = link.accept_findings().to_flax(net)
     np.testing.assert_array_equal(moved["q"]["kernel"], net.qkv.weight.detach()[:8].T)
 
 
@@ -250,7 +249,8 @@ def test_linen_in_training_mode_is_named_and_still_paired():
     variables = jax.eval_shape(
         functools.partial(Net().init, train=False), jax.random.key(0), VECTORS
     )
-    report = du.port.match(net, Net(), VECTORS, variables=variables).report
+    assert du.port.match(net, Net(), VECTORS, variables=variables).report.ok  # Both train.
+    report = du.port.match(net.eval(), Net(), VECTORS, variables=variables).report
     assert [finding.flax_layer for finding in report.findings] == ["BatchNorm_0", "Dropout_0"]
     assert report.error < 1e-5
 
@@ -277,3 +277,21 @@ def test_the_report_prints_as_a_table():
     assert lines[0].startswith("torch and Flax differ.")
     assert lines[2].split() == ["torch", "Flax", "error", "cause"]
     assert lines[3].split()[:2] == ["stem", "conv_0"]
+
+
+@pytest.mark.parametrize("where", ["a later cast", "bfloat16", "float16"])
+@pytest.mark.parametrize("in_torch", ["none", "tanh"])
+def test_half_precision_does_not_hide_the_wrong_gelu(where, in_torch):
+    net = nn.Sequential(nn.Linear(8, 8), nn.GELU(in_torch), *(nn.Linear(8, 8) for _ in range(3)))
+
+    def findings(approximate):
+        dtype = None if where == "a later cast" else where
+        flax_net = FlaxNet(
+            lambda m, x: m.d(m.c(m.b(nnx.gelu(m.a(x), approximate))).astype(jnp.bfloat16)),
+            **{name: linear(8, 8, dtype=dtype) for name in "abcd"},
+        )
+        return du.port.match(net, flax_net, SEQUENCES).report.findings
+
+    assert findings(in_torch == "tanh") == []
+    (finding,) = findings(in_torch != "tanh")
+    assert f"approximate={in_torch == 'tanh'}" in finding.cause

@@ -281,3 +281,33 @@ def test_bfloat16():
     torch.testing.assert_close(
         du.convert(link.to_torch(flax_net), "torch"), dict(net.state_dict()), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize(
+    "formula", ["BTNH,NHD->BTD", "BTAH,AHD->BTD", "BNTH,DHN->BTD", "HBTN,NDH->BTD"]
+)
+def test_an_einsum_whatever_its_letters_and_order(formula):
+    data, kernel = formula.replace("A", "N")[:-5].split(",")
+    sizes = {"N": 2, "H": 4, "D": 8}
+
+    def forward(m, x):
+        heads = jnp.einsum(f"BTNH->{data}", jnp.tanh(m.a(x)).reshape(2, 5, 2, 4))
+        return jnp.einsum(formula, heads, m.b[...])
+
+    net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8, bias=False))
+    flax_net = FlaxNet(forward, a=linear(8, 8), b=param(*map(sizes.get, kernel)))
+    assert_faithful(net, flax_net, SEQUENCES)
+
+
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+@pytest.mark.slow
+def test_a_transposed_convolution_under_weight_norm(transpose_kernel):
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            layer = linen.ConvTranspose(3, (4, 4), (2, 2), transpose_kernel=transpose_kernel)
+            return linen.WeightNorm(layer, feature_axes=-1 if transpose_kernel else -2)(x)
+
+    net = nn.utils.parametrizations.weight_norm(nn.ConvTranspose2d(3, 3, 4, 2, 1))
+    variables = jax.eval_shape(Net().init, jax.random.key(0), models.channels_last(IMAGES))
+    assert_faithful(net, Net(), IMAGES, variables=variables, images=True)

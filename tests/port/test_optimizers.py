@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import nnx
+from flax import linen, nnx
 from flax.training.train_state import TrainState
 from torch import optim
 
@@ -174,26 +174,24 @@ def _warmed_up(net):
     return optimizer
 
 
-def test_a_schedule_that_does_not_fit_warns(link, net):
+def test_a_schedule_that_does_not_fit_raises(link, net):
     optimizer = _warmed_up(net)
-    with pytest.warns(UserWarning, match="without schedule="):
+    with pytest.raises(ValueError, match="without schedule="):
         link.make_optax(net, optimizer)
-    with pytest.warns(UserWarning, match="a step off"):
+    with pytest.raises(ValueError, match="a step off"):
         link.make_optax(net, optimizer, schedule=lambda step: step / 10)
 
 
 @pytest.mark.parametrize("kind", [optim.Adam, functools.partial(optim.SGD, momentum=0.9)])
-def test_a_rate_that_was_set_by_hand_is_not_silently_the_base(link, net, kind, recwarn):
+def test_a_rate_that_was_set_by_hand_is_not_silently_the_base(link, net, kind):
     optimizer, schedule = kind(net.parameters(), 0.05), lambda step: (step + 1) / 10
     link.make_optax(net, optimizer, schedule=schedule)
     _torch_steps(net, optimizer, range(3))
-    assert list(recwarn) == []
     optimizer.param_groups[0]["lr"] = 0.02
-    with pytest.warns(UserWarning, match="no initial_lr, so its current rate, 0.02,"):
+    with pytest.raises(ValueError, match=r"no initial_lr, so its current rate, 0\.02,"):
         link.make_optax(net, optimizer, schedule=schedule)
     optimizer.param_groups[0]["initial_lr"] = 0.05
     link.make_optax(net, optimizer, schedule=schedule)
-    assert list(recwarn) == []
 
 
 @pytest.mark.parametrize("schedule", [lambda s: min(1, (s + 1) / 10), np.cos, lambda s: [1, 2][s]])
@@ -244,3 +242,82 @@ def test_check_optimizer(link, net, make_optimizer, tx, words):
     report = link.check_optimizer(net, optimizer, tx, params)
     assert report.ok if words is None else words in report.findings[0].cause, str(report)
     torch.testing.assert_close((net.state_dict(), optimizer.state_dict()["state"]), before)
+
+
+def _assert_same_steps(link, net, optimizer, tx, scheduler=None, max_norm=np.inf):
+    """Flax has a gradient for every weight, frozen or not."""
+    params = link.to_flax(net)
+    state, update = tx.init(params), jax.jit(tx.update)
+    for step in range(5):
+        drawn = link.to_flax(_gradients(net, step), gradients=True)
+        theirs = link.to_torch(drawn, gradients=True)
+        for name, x in net.named_parameters():
+            x.grad = torch.from_numpy(theirs[name]) if x.requires_grad else None
+        torch.nn.utils.clip_grad_norm_(net.parameters(), max_norm)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+        updates, state = update(drawn, state, params)
+        params = jax.tree.map(np.add, params, updates)
+    close = functools.partial(np.testing.assert_allclose, rtol=0, atol=1e-5)
+    jax.tree.map(close, params, link.to_flax(net))
+
+
+def test_clipping_leaves_out_frozen_weights(link, net):
+    net[0].requires_grad_(False)
+    optimizer = optim.SGD(net.parameters(), 0.5, momentum=0.9)
+    tx = link.make_optax(net, optimizer, max_norm=0.1)
+    naive = optax.chain(optax.clip_by_global_norm(0.1), link.make_optax(net, optimizer))
+    assert link.check_optimizer(net, optimizer, tx, link.to_flax(net)).ok
+    (finding,) = link.check_optimizer(net, optimizer, naive, link.to_flax(net)).findings
+    assert "frozen weights change the step" in finding.cause
+    _assert_same_steps(link, net, optimizer, tx, max_norm=0.1)
+
+
+@pytest.mark.parametrize("kind", [optim.Adam, optim.SGD])
+def test_groups_whose_rates_do_not_scale_alike(link, net, kind):
+    optimizer = kind([{"params": net[0].parameters()}, {"params": net[2].parameters()}], 0.05)
+    factors = [lambda step: 1 / (1 + step), lambda step: 0.9**step]
+    scheduler = optim.lr_scheduler.LambdaLR(optimizer, factors)
+    tx = link.make_optax(net, optimizer, schedule=factors)
+    _assert_same_steps(link, net, optimizer, tx, scheduler)
+    with pytest.raises(ValueError, match="a schedule for each group"):
+        link.make_optax(net, optimizer, schedule=factors[0])
+
+
+def test_a_scheduler_that_moves_the_momentum_is_refused(link, net):
+    optimizer = optim.Adam(net.parameters())
+    optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 20)
+    with pytest.raises(ValueError, match="cycle_momentum=False"):
+        link.make_optax(net, optimizer, schedule=optax.cosine_onecycle_schedule(20, 25))
+
+    optimizer = optim.Adam(net.parameters())
+    scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 20, cycle_momentum=False)
+    tx = link.make_optax(net, optimizer, schedule=lambda s: 13 - 12 * jax.numpy.cos(np.pi * s / 5))
+    _assert_same_steps(link, net, optimizer, tx, scheduler)
+
+
+def test_summed_biases_and_shifted_weights_train_as_in_torch():
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.RNN(linen.SimpleCell(8))(x) * (1 + self.param("a", lambda _: np.ones(8)))
+
+    rnn, x = torch.nn.RNN(8, 8, batch_first=True), models.SEQUENCES
+    net = models.TorchNet(lambda m, x: m.rnn(x)[0] * m.a, rnn=rnn, a=models.parameter(8))
+    link = du.port.match(net, Net(), x, variables=jax.eval_shape(Net().init, jax.random.key(0), x))
+    optimizer = optim.AdamW(net.parameters(), 0.05, eps=0.01, weight_decay=0.3)
+    tx = link.make_optax(net, optimizer, max_norm=0.5)
+    _assert_same_steps(link, net, optimizer, tx, max_norm=0.5)
+    with pytest.raises(ValueError, match="in a sum"):
+        link.make_optax(net, optim.Adam(net.parameters(), weight_decay=0.1))
+
+
+def test_state_that_torch_has_no_place_for_is_never_dropped(link, net):
+    params, adam = link.to_flax(net), optim.Adam(net.parameters())
+    state = optax.chain(optax.adam(0.1), optax.ema(0.9)).init(params)
+    with pytest.raises(ValueError, match=r"no equal of EmaState\.ema"):
+        link.optimizer_to_flax(net, adam, state)
+    state = optax.MultiSteps(optax.adam(0.1), 2).init(params)._replace(mini_step=np.ones((), int))
+    with pytest.raises(ValueError, match="accumulated gradients"):
+        link.optimizer_to_torch(state, net, adam)

@@ -88,8 +88,8 @@ def _start(recipe):
     torch.manual_seed(0)
     net, flax_net = recipe.make_models()
     link = du.port.match(net, flax_net, recipe.batch(0)[0])
-    rule = link.make_optax(net, recipe.make_optimizer(net), schedule=recipe.schedule)
-    return net, flax_net, link, optax.chain(optax.clip_by_global_norm(CLIP), rule)
+    tx = link.make_optax(net, recipe.make_optimizer(net), schedule=recipe.schedule, max_norm=CLIP)
+    return net, flax_net, link, tx
 
 
 @pytest.mark.parametrize("recipe", [TRANSFORMER, CNN], ids=["transformer", "cnn"])

@@ -134,8 +134,8 @@ def test_nnx_gru_has_no_b_hn():
     link = du.port.match(net, flax_net, SEQUENCES)
     (finding,) = link.report.findings
     assert "b_hn" in finding.cause
-    with pytest.raises(ValueError, match="b_hn"), pytest.warns(UserWarning, match="b_hn"):
-        link.to_flax(net, flax_net)
+    with pytest.raises(ValueError, match="b_hn"):
+        link.accept_findings().to_flax(net, flax_net)
 
     net.rnn.bias_hh_l0.data[16:] = 0
     link = du.port.match(net, flax_net, SEQUENCES)

@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import erf, expit
 
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
+from dualutils.port._matching.problem import TOLERANCE
 from dualutils.port._tracing.graph import Node, ancestors
 from dualutils.port._views import Values
 
@@ -56,7 +57,7 @@ CATALOGUE = [
 
 
 def activation(stretch: Stretch) -> Iterator[Cause]:
-    if not stretch.differs:
+    if stretch.error <= TOLERANCE:
         return
     torch, flax = (_applied(side, stretch.tolerance / 2) for side in (stretch.torch, stretch.flax))
     only_torch, only_flax = list(torch - flax), list(flax - torch)
@@ -67,7 +68,8 @@ def activation(stretch: Stretch) -> Iterator[Cause]:
         fix = "Use " + " and ".join(a.in_flax for a in only_torch) if only_torch else "Remove it"
         is_subtle = {a.name for a in only_torch + only_flax} == {"exact GELU", "tanh GELU"}
         sentence = f"Before this, Flax applies {names[0]} where torch applies {names[1]}. {fix}."
-        yield Cause(sentence, explains=5e-3 if is_subtle else np.inf)
+        if stretch.differs or is_subtle:  # The two GELUs are closer than half precision rounds.
+            yield Cause(sentence, explains=5e-3 if is_subtle else np.inf)
 
 
 def _applied(side: Side, tolerance: float) -> Counter[Activation]:

@@ -10,6 +10,7 @@ from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
 from dualutils.port._matching import alignment
 from dualutils.port._matching.matcher import Matcher, Step
 from dualutils.port._matching.outcome import Outcome
+from dualutils.port._matching.problem import tolerance_after
 from dualutils.port._recipes import WeightMap
 from dualutils.port._report import Finding
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
@@ -89,7 +90,7 @@ def _stretches(
             Side(nodes, matcher.problem.torch_value, torch.layer_of),
             Side(step.region, matcher.assignment.replay.unforced_value, flax.layer_of),
             step.error,
-            matcher.problem.tolerance,
+            tolerance_after(step.region),
             partners,
             sources,
             trace.settings,

@@ -52,18 +52,23 @@ def layer_findings(
         position, source = owners.get(layer, (trace.graph.marks.get(layer, 0), None))
         partner = torch.layer_of(source) if source else dropouts.get(layer, "")
         is_norm = settings["kind"] == "BatchNorm"
-        if settings.get("training") and (is_norm or _rate(settings)):
+        is_alone = settings.get("training") and not _is_training(torch, partner)
+        if is_alone and (is_norm or _rate(settings)):
             what, switch = (
                 ("BatchNorm", "use_running_average") if is_norm else ("Dropout", "deterministic")
             )
             cause = (
-                f"Flax's {what} is in training mode, and torch is run in evaluation mode. "
+                f"Flax's {what} is in training mode, and torch's is in evaluation mode. "
                 f"Call eval() on the model, or pass {switch}=True."
             )
             yield position, Finding(partner, layer, math.nan, cause)
         if is_norm and source and hasattr(module := torch.owner_of(source), "momentum"):
             for error, cause in _momentum(module.momentum, settings["momentum"]):
                 yield position, Finding(partner, layer, error, cause)
+
+
+def _is_training(torch: TorchModel, layer: str) -> bool:
+    return bool(dict(torch.module.named_modules()).get(layer, torch.module).training)
 
 
 def _momentum(torch: object, flax: float) -> Iterator[tuple[float, str]]:
@@ -111,7 +116,7 @@ def notes(torch: TorchModel, trace: FlaxTrace, weights: WeightMap) -> Iterator[s
     if summed := _layers(torch, [p.torch.weight for p in weights.pieces if p.added]):
         yield (
             f"The two biases of {summed} are one in Flax, which gets their sum. They train as two "
-            "in torch, so the sum moves twice as fast there."
+            "in torch, so make_optax doubles the sum's steps."
         )
     if weights.zero:
         yield f"Flax has no b_hn for {_layers(torch, list(weights.zero))}, which trains in torch."
@@ -121,7 +126,7 @@ def notes(torch: TorchModel, trace: FlaxTrace, weights: WeightMap) -> Iterator[s
             "other kernel convention unless transpose_kernel=True."
         )
     if shifted := _layers(torch, [p.torch.weight for p in weights.pieces if p.shift]):
-        yield f"The weights of {shifted} are shifted as they move, so weight decay differs."
+        yield f"The weights of {shifted} are shifted, as is make_optax's weight decay."
     padded = [
         n for n in weights.by_torch if getattr(torch.owner_of(n), "padding_idx", None) is not None
     ]

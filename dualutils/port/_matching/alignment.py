@@ -61,8 +61,8 @@ def _feature_orders(site: Site) -> list[Indices]:
     count = site.operand.shape[-1]
     if count != site.shape[-2]:  # The groups of a convolution fix the order.
         return [np.arange(count)]
-    if site.input.shape[-1:] != (count,):
-        return list(_axis_orders(_last_factors(site.input.shape, count)))
+    if len(site.factors) > 1 or site.input.shape[-1:] != (count,):
+        return list(_axis_orders(site.factors or (count,)))
     return _orders_of_last_axis(site.input)
 
 

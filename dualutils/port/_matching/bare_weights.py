@@ -64,6 +64,10 @@ class BareWeights:
         def options_of(candidate: Candidate, order: Indices | None) -> list[Option]:
             if (key := (id(candidate), id(order))) not in made:
                 made[key] = list(self._options(use, candidate, order))
+                if len(use.view.shape) > 2:  # A transposed convolution may reverse its window.
+                    flipped = use._replace(view=use.view.flip(range(len(use.view.shape) - 2)))
+                    options = self._options(flipped, candidate, order)
+                    made[key] += [replace(option, family="flipped") for option in options]
             return made[key]
 
         def rank(context: Context) -> Iterator[Option]:

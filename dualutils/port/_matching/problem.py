@@ -1,13 +1,18 @@
 """What the matcher is given."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dualutils.port._matching import alignment
 from dualutils.port._recipes import Reader
 from dualutils.port._tracing.graph import Graph, Node
 from dualutils.port._views import Values
+
+# For one layer's input. Rounding gives about 1e-6, and the wrong GELU 2e-4.
+TOLERANCE = 2e-5
+# Layers are replayed in float32, but the constants of a model in half precision have been rounded.
+HALF_TOLERANCE = 5e-3
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,6 @@ class Problem:
     torch: Graph
     flax: Graph
     read_torch: Reader
-    tolerance: float
     given: Mapping[str, Callable[[], Values]]  # Flax weights whose values are settled.
     allowed: Mapping[str, Sequence[str]]  # For some Flax weights, the torch weights to try.
     excluded: Collection[str]  # Torch weights that are not to be paired.
@@ -30,6 +34,10 @@ class Problem:
         """Pairs of a Flax output and torch's."""
         names = alignment.pair_outputs(list(self.flax.outputs), list(self.torch.outputs))
         return [(self.flax.outputs[ours], self.torch.outputs[theirs]) for ours, theirs in names]
+
+    @functools.cached_property
+    def tolerance(self) -> float:
+        return tolerance_after(self.flax.nodes)
 
     def is_gross(self, error: float) -> bool:
         """Whether an error is large enough to come from a wrong pairing, and not a formula."""
@@ -46,3 +54,7 @@ class Problem:
             return value()
         use = self.flax.uses[self.flax.leaves[name][0]]
         return float(use.role in ("scale", "variance")) - use.shift
+
+
+def tolerance_after(nodes: Iterable[Node]) -> float:
+    return HALF_TOLERANCE if any(node.is_rounded for node in nodes) else TOLERANCE

@@ -31,6 +31,7 @@ class Trial(NamedTuple):
     weight_size: float = 0.0
     gradient_size: float | None = None  # For each element. None gives `_GRADIENT_NORM` in all.
     has_history: bool = True
+    frozen_gradient: float = 0.0  # For the weights to which torch gives none.
 
 
 _TRIALS = [
@@ -46,6 +47,11 @@ _TRIALS = [
         weight_size=1.0,
     ),
     Trial("The first step differs. Compare the moments' initial values.", has_history=False),
+    Trial(
+        "The gradients of frozen weights change the step, as they do in clip_by_global_norm, and "
+        "torch has none. Zero them first, or use make_optax(max_norm=).",
+        frozen_gradient=1e3,
+    ),
 ]
 
 
@@ -66,12 +72,15 @@ def compare(
     if step is None and not any(p.state or "initial_lr" in p.group for p in parameters.values()):
         step = 0
 
+    frozen = groups.frozen_weights(weights, model)
     failed: dict[str, dict[str, float]] = defaultdict(dict)
     explained: set[str] = set()
     largest = 0.0
     for trial in (trial for trial in _TRIALS if trial.has_history or not step):
         try:
-            steps = _one_step(weights, optimizer, parameters, tx, params, slots, step, trial)
+            steps = _one_step(
+                weights, optimizer, parameters, frozen, tx, params, slots, step, trial
+            )
         except _CannotCarry as refusal:
             return Report(math.nan, [Finding("optimizer", "tx", math.nan, f"{refusal.__cause__}.")])
         for name, (ours, theirs) in steps.items():
@@ -96,6 +105,7 @@ def _one_step(
     weights: WeightMap,
     optimizer: Any,
     parameters: dict[str, Parameter],
+    frozen: set[str],
     tx: Any,
     params: Any,
     slots: dict[trees.Path, tuple[str, Any]],
@@ -142,6 +152,7 @@ def _one_step(
         state["step"].fill_(step or 0)
 
     flax_params, gradients = in_flax(start, linear=False), draw_gradients()
+    gradients |= {n: gradients[n] + trial.frozen_gradient for n in frozen if n in gradients}
     state = tx.init(flax_params)
     if trial.has_history:
         try:
@@ -201,7 +212,7 @@ def _cause(weights: WeightMap, name: str, trial: Trial, ours: Values, theirs: Va
     if not theirs.any():
         return "torch does not train this weight, and tx does. Give it optax.set_to_zero()."
     if any(piece.added for piece in weights.by_flax[name]):
-        return "torch trains this bias as two, so it moves twice as fast there. Freeze one of them."
+        return "torch trains this bias as two, so it moves twice as fast there. Use make_optax."
     ratio = float((ours * theirs).sum() / np.square(theirs).sum())
     is_scaled = relative_error(ours, ratio * theirs) <= min(_TOLERANCE, abs(ratio - 1) / 10)
     if (ours.size > 1 and is_scaled) or not ours.any():

@@ -34,6 +34,12 @@ def trained_parameters(weights: WeightMap, model: Any, optimizer: Any) -> dict[s
     }
 
 
+def frozen_weights(weights: WeightMap, model: Any) -> set[str]:
+    """The paired weights to which torch gives no gradient."""
+    located = Names.of_torch(weights).locate("model", model).values()
+    return {name for name, x in located if not x.requires_grad}
+
+
 def steps_taken(parameters: dict[str, Parameter]) -> int | None:
     """None if the optimiser does not count, or cannot be told from one that has not started."""
     return max(

@@ -1,7 +1,6 @@
 """Carrying moments and counters between a torch optimiser and an optax state."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,6 +69,8 @@ def to_torch(weights: WeightMap, source: Any, model: Any, optimizer: Any) -> Non
     parameters = groups.trained_parameters(weights, model, optimizer)
     contents = contents_of(getattr(source, "opt_state", source), Names.of_flax(weights))
     _require_same_moments(weights, optimizer, parameters, contents)
+    if any(_weights.read(count) for count in contents.accumulated):
+        raise ValueError("source has accumulated gradients that torch would lose; finish the step")
     counts = {path: int(_weights.read(leaf)) for path, leaf in contents.counters.items()}
     own = trees.flatten(getattr(source, "step", 0)).values()
     step = max(counts.values() or [int(count) for count in own])
@@ -155,8 +156,9 @@ def _require_same_moments(
                     f"{' and '.join(ours) or 'none'} for {flax}{other}"
                 )
     if contents.unknown:
-        warnings.warn(
-            f"torch has no equal of {', '.join(contents.unknown)}; it is not carried", stacklevel=5
+        raise ValueError(
+            f"torch has no equal of {', '.join(contents.unknown)} in the optax state, so the run "
+            "would not go on alike; pass only the part of the state that torch's optimiser has"
         )
 
 

@@ -35,6 +35,7 @@ class Contents:
     moments: list[Moment] = field(default_factory=list)
     counters: dict[Path, Any] = field(default_factory=dict)
     unknown: list[str] = field(default_factory=list)  # States with trees that torch has no key for.
+    accumulated: list[Any] = field(default_factory=list)  # How many gradients MultiSteps holds.
 
 
 def contents_of(state: Any, names: Names) -> Contents:
@@ -56,7 +57,9 @@ def _visit(node: Any, path: Path, names: Names, found: Contents, *, includes_rat
             leaves = dict(_weights_in(child, (*path, name), names))
             found.moments.append(Moment(keys[name], leaves, count, includes_rate))
         elif names.holds_weights(child):
-            if name != "acc_grads":  # MultiSteps' are zero between steps.
+            if name == "acc_grads":
+                found.accumulated += trees.flatten(children["mini_step"]).values()
+            else:
                 found.unknown.append(f"{type(node).__name__}.{name}")
         else:
             # optax.rmsprop applies the rate before the momentum, and torch after it.

@@ -1,22 +1,23 @@
 """The optax transformation that steps as a torch optimiser does."""
 
-import math
-import warnings
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import torch
 
-from dualutils._core import trees
+from dualutils._core import trees, validation
+from dualutils.port import _recipes
 from dualutils.port._containers import Names
-from dualutils.port._optimizers import groups
+from dualutils.port._optimizers import groups, schedules
+from dualutils.port._optimizers.schedules import Schedule
 from dualutils.port._recipes import WeightMap
 
 Group = Mapping[str, Any]
-Schedule = Callable[[Any], Any]
 _FROZEN = "frozen"
 _SETTINGS = (
     *("lr", "initial_lr", "lr_decay", "weight_decay", "decoupled_weight_decay", "maximize"),
@@ -69,37 +70,84 @@ _RULES: dict[type, Callable[[Group], Iterator[Any]]] = {
 }
 
 
-def make_optax(weights: WeightMap, model: Any, optimizer: Any, schedule: Schedule | None) -> Any:
+def make_optax(
+    weights: WeightMap, model: Any, optimizer: Any, schedule: Any, max_norm: float | None
+) -> Any:
     parameters = groups.trained_parameters(weights, model, optimizer)
     if type(optimizer) not in _RULES:
         known = ", ".join(kind.__name__ for kind in _RULES)
         raise ValueError(f"{type(optimizer).__name__} has no equal in optax; torch's {known} have")
-    if schedule is not None:
-        _require_traceable(schedule)
-    _warn_of_another_rate(optimizer, schedule, groups.steps_taken(parameters))
+    factors = schedules.for_each_group(optimizer, schedule, groups.steps_taken(parameters))
+    for name in {piece.torch.weight for piece in weights.pieces if piece.added} & parameters.keys():
+        if parameters[name].group["weight_decay"] and not _is_decoupled(
+            optimizer, parameters[name].group
+        ):
+            raise ValueError(
+                f"Flax holds {name} in a sum, so it cannot add weight decay to its gradient; use "
+                "AdamW, or put the recurrent biases in a group without weight decay"
+            )
 
     # Groups with equal settings are one, so that a fused weight may span them.
-    settings = [[group.get(key) for key in _SETTINGS] for group in optimizer.param_groups]
+    pairs = list(zip(optimizer.param_groups, factors, strict=True))
+    settings = [[factor, *map(group.get, _SETTINGS)] for group, factor in pairs]
     label_of = {
         id(group): f"group {settings.index(own)}"
         for group, own in zip(optimizer.param_groups, settings, strict=True)
     }
-    rules = {label_of[id(g)]: _rule(optimizer, dict(g), schedule) for g in optimizer.param_groups}
+    rules = {label_of[id(group)]: _rule(optimizer, dict(group), factor) for group, factor in pairs}
     labels = _labels(weights, {name: label_of[id(p.group)] for name, p in parameters.items()})
+    by_name = functools.partial(_map_by_name, Names.of_flax(weights))
     if len(used := set(labels.values())) == 1 and _FROZEN not in used:
-        return rules[used.pop()]
-    names = Names.of_flax(weights)
+        tx = rules[used.pop()]
+    else:
+        rules = {key: rule for key, rule in rules.items() if key in used}
+        label = functools.partial(by_name, lambda name, _: labels.get(name, _FROZEN))
+        tx = optax.multi_transform(rules | {_FROZEN: optax.set_to_zero()}, label)
+    return _on_torch_weights(tx, weights, groups.frozen_weights(weights, model), max_norm)
 
-    def label(path: trees.Path, _: Any) -> str:
+
+def _map_by_name(names: Names, function: Callable[[str, Any], Any], tree: Any) -> Any:
+    def apply(path: trees.Path, leaf: Any) -> Any:
         if (name := names.find(path)) is None:
             raise ValueError(
                 f"{trees.describe('params', path)} is no weight of the link's Flax model"
             )
-        return labels.get(name, _FROZEN)
+        return function(name, leaf)
 
-    rules = {key: rule for key, rule in rules.items() if key in used}
-    rules[_FROZEN] = optax.set_to_zero()
-    return optax.multi_transform(rules, lambda params: trees.map_leaves(label, params))
+    return trees.map_leaves(apply, tree)
+
+
+def _on_torch_weights(tx: Any, weights: WeightMap, frozen: set[str], max_norm: float | None) -> Any:
+    """`tx` as it acts on torch's weights, which Flax may hold shifted or summed."""
+    shifts = {piece.flax.weight: piece.shift for piece in weights.pieces if piece.shift}
+    counts = {
+        name: _recipes.count_uses([(p.flax, p.shape) for p in own], weights.flax_shapes[name])
+        for name, own in weights.by_flax.items()
+        if any(piece.added for piece in own)
+    }
+    if max_norm is not None:
+        max_norm = validation.number("max_norm", max_norm, 0, above=True)
+    elif not shifts and not counts:
+        return tx
+    by_name = functools.partial(_map_by_name, Names.of_flax(weights))
+
+    def in_torch(name: str, x: Any) -> Any:
+        return (x - shifts.get(name, 0)) / counts.get(name, 1)
+
+    def squares(name: str, gradient: Any) -> Any:
+        if name in weights.ignored_flax or frozen.issuperset(weights.sources_of_flax(name)):
+            return np.float32(0)
+        return jnp.sum(counts.get(name, 1) * jnp.square(gradient.astype(np.float32)))
+
+    def update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if max_norm is not None:
+            norm = jnp.sqrt(sum(jax.tree.leaves(by_name(squares, gradients))))
+            scale = jnp.minimum(max_norm / (norm + 1e-6), 1)
+            gradients = jax.tree.map(lambda x: x * scale.astype(x.dtype), gradients)
+        updates, state = tx.update(gradients, state, by_name(in_torch, params), **extra)
+        return by_name(lambda name, x: x * counts.get(name, 1), updates), state
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 def _labels(weights: WeightMap, torch_labels: Mapping[str, str]) -> dict[str, str]:
@@ -124,13 +172,16 @@ def _labels(weights: WeightMap, torch_labels: Mapping[str, str]) -> dict[str, st
 def _rule(optimizer: Any, group: Group, schedule: Schedule | None) -> Any:
     groups.moments_of(optimizer, dict(group))  # It refuses amsgrad.
     decay = [optax.add_decayed_weights(group["weight_decay"])] if group["weight_decay"] else []
-    is_decoupled = group.get("decoupled_weight_decay") or type(optimizer) is torch.optim.AdamW
     core = list(_RULES[type(optimizer)](group))
     return optax.chain(
         *[optax.scale(-1.0)] * group.get("maximize", False),
-        *([*core, *decay] if is_decoupled else [*decay, *core]),
+        *([*core, *decay] if _is_decoupled(optimizer, group) else [*decay, *core]),
         optax.scale_by_learning_rate(_rate(group, schedule)),
     )
+
+
+def _is_decoupled(optimizer: Any, group: Group) -> bool:
+    return bool(group.get("decoupled_weight_decay")) or type(optimizer) is torch.optim.AdamW
 
 
 def _rate(group: Group, schedule: Schedule | None) -> float | Schedule:
@@ -139,49 +190,3 @@ def _rate(group: Group, schedule: Schedule | None) -> float | Schedule:
     if schedule is None and not decay:
         return base
     return lambda step: base * (schedule(step) if schedule else 1) / (1 + step * decay)
-
-
-def _require_traceable(schedule: Schedule) -> None:
-    if not callable(schedule):
-        raise TypeError(f"schedule must be a function of the step, got {type(schedule).__name__}")
-    try:
-        jax.eval_shape(lambda step: schedule(step), jnp.zeros((), jnp.int32))
-    except jax.errors.JAXTypeError as error:
-        raise TypeError(
-            "schedule gets a traced step, so it cannot use if, min, max, math or NumPy on it. Use "
-            "jax.numpy, as in jnp.minimum(1, (step + 1) / 10), or a schedule of du.run or optax"
-        ) from error
-
-
-def _warn_of_another_rate(optimizer: Any, schedule: Schedule | None, step: int | None) -> None:
-    group = optimizer.param_groups[0]
-    rate, message = float(group["lr"]), None
-    if schedule is None and "initial_lr" in group:
-        message = f"optimizer has a scheduler, but without schedule= the rate stays at {rate:g}"
-    elif schedule is not None and "initial_lr" in group and step is not None:
-        ours = float(group["initial_lr"]) * float(schedule(jnp.asarray(step)))
-        if not math.isclose(ours, rate, rel_tol=1e-4, abs_tol=1e-6 * float(group["initial_lr"])):
-            message = (
-                f"after {step} steps torch's rate is {rate:g}, but schedule gives {ours:g}. It "
-                "must be the factor on the initial rate, as for LambdaLR. Is it a step off?"
-            )
-    elif schedule is not None:
-        peak = float(jnp.max(jax.vmap(schedule)(jnp.geomspace(1, 10**6, 200).astype(int) - 1)))
-        initial = float(group.get("initial_lr", rate))
-        if initial < 0.5 and math.isclose(peak, initial, rel_tol=0.1):
-            message = "schedule seems to give rates; it must give the factor on the initial rate"
-        elif "initial_lr" not in group and _has_left_the_base(optimizer, schedule, step):
-            message = (
-                f"optimizer has taken steps and has no initial_lr, so its current rate, {rate:g}, "
-                'is taken as the one that schedule multiplies. Set each group\'s "initial_lr" to '
-                "the base rate, as LambdaLR does"
-            )
-    if message:
-        warnings.warn(message, stacklevel=4)
-
-
-def _has_left_the_base(optimizer: Any, schedule: Schedule, step: int | None) -> bool:
-    """Whether a rate that was set by hand may no longer be the one that `schedule` multiplies."""
-    if step is None:  # SGD does not count, but its momentum shows that it has started.
-        return any(optimizer.state.values())
-    return step > 0 and not math.isclose(float(schedule(jnp.asarray(step))), 1, rel_tol=1e-2)

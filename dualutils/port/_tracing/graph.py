@@ -46,6 +46,7 @@ class Node:
     arguments: int = 0
     sources: int = 0
     uses_weights: bool = False
+    is_rounded: bool = False  # Something before this was rounded to half precision.
 
     @property
     def is_activation(self) -> bool:
@@ -76,6 +77,7 @@ class Site:
 
     `operand` views `input` as `(..., features)`. `kernel` has the shape `shape`, which is
     `(*window, features, outputs)`; it is None if the weight is computed, as under weight norm.
+    `factors` are the sizes of the input's axes that make up the features, if there are several.
     """
 
     input: Node
@@ -84,6 +86,7 @@ class Site:
     shape: Shape
     kernel: View | None
     weight: str
+    factors: Shape = ()
     bias: View | None = None
     index: int = 0
 
@@ -114,6 +117,7 @@ class Graph:
             node.arguments |= source.arguments
             node.sources |= source.sources
             node.uses_weights |= source.uses_weights
+            node.is_rounded |= source.is_rounded
         self.nodes.append(node)
         return node
 
@@ -130,7 +134,9 @@ class Graph:
         if side is None:
             return
         x, weight = operands[1 - side], operands[side]
-        (x_batch, x_inner), (batch, inner) = axes[1 - side], axes[side]
+        # An einsum lists these axes in the order of their letters, on which nothing may depend.
+        (x_batch, batch), (x_inner, inner) = map(_in_order, axes[1 - side], axes[side])
+        factors = tuple(x.shape[axis] for axis in x_inner if x.shape[axis] > 1)
         rows = [[axis] for axis in _other_axes(x, x_batch, x_inner)]
         operand = View.whole("", x.shape).merge(x_batch, *rows, x_inner)
         columns = _other_axes(weight, batch, inner)
@@ -142,7 +148,8 @@ class Graph:
             for member in range(members):
                 own = kernel.take(0, [member]).merge([0, 1], [2])
                 data = operand if members == 1 else operand.take(0, [member])
-                sites.append(Site(x, data, node, own.shape, part.view and own, weight_behind(part)))
+                name = weight_behind(part)
+                sites.append(Site(x, data, node, own.shape, part.view and own, name, factors))
         self.add_sites(node, sites)
 
     def attach_biases(self) -> None:
@@ -197,6 +204,10 @@ def _weight_side(operands: Sequence[Node]) -> int | None:
     stored = [side for side in (1, 0) if operands[side].view]
     computed = [side for side in (1, 0) if operands[side].is_computed_weight]
     return next(iter(stored or computed), None)
+
+
+def _in_order(axes: Sequence[int], partners: Sequence[int]) -> tuple[list[int], list[int]]:
+    return sorted(axes), [partner for _, partner in sorted(zip(axes, partners, strict=True))]
 
 
 def _other_axes(node: Node, *taken: Sequence[int]) -> list[int]:

@@ -45,7 +45,9 @@ class _Builder:
         return self.graph.add(Node("weight", (), view.shape, view=view))
 
     def constant(self, value: Any, dtype: Any) -> Node:
-        return self.graph.add(Node("constant", (), np.shape(value), value=_to_host(value, dtype)))
+        node = Node("constant", (), np.shape(value), is_rounded=_is_half(dtype))
+        node.value = _to_host(value, dtype)
+        return self.graph.add(node)
 
     def call(self, closed: Any, arguments: Sequence[Node]) -> list[Node]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -85,6 +87,7 @@ class _Builder:
             return [self.cut(inputs[0], ranges, avals[0].dtype)]
         if eqn.primitive.multiple_results:
             parent = self.graph.add(Node(op, tuple(inputs), (), compute=_in_jax(eqn)))
+            parent.is_rounded |= _has_half(eqn)
             return [
                 self.node("item", {}, [parent], aval.shape, aval.dtype, lambda xs, i=i: xs[i])
                 for i, aval in enumerate(avals)
@@ -92,8 +95,12 @@ class _Builder:
         if op.startswith("reduce_window"):
             params = {**params, "same": SAME_POOL in str(eqn.source_info.name_stack)}
         is_plain = not any(_is_key(var.aval.dtype) for var in eqn.invars)
-        compute = (is_plain and numpy_ops.find(op, params)) or _in_jax(eqn)
-        return [self.node(op, params, inputs, avals[0].shape, avals[0].dtype, compute)]
+        widened = is_plain and numpy_ops.find(op, params)
+        node = self.node(
+            op, params, inputs, avals[0].shape, avals[0].dtype, widened or _in_jax(eqn)
+        )
+        node.is_rounded |= not widened and _has_half(eqn)
+        return [node]
 
     def node(
         self,
@@ -200,16 +207,21 @@ def _to_host(value: Any, dtype: Any) -> Any:
     """Half precision is widened: it would drown the differences that matching looks for."""
     if _is_key(dtype):
         return value
-    is_half = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
-    return np.asarray(value).astype(np.float32 if is_half else dtype, copy=False)
+    return np.asarray(value).astype(np.float32 if _is_half(dtype) else dtype, copy=False)
+
+
+def _is_half(dtype: Any) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def _has_half(eqn: Any) -> bool:
+    variables = [*eqn.invars, *eqn.outvars]
+    inner = [p for p in eqn.params.values() if hasattr(p, "eqns")]
+    return any(_is_half(getattr(var.aval, "dtype", None)) for var in variables) or any(
+        map(uses_half_precision, inner)
+    )
 
 
 def uses_half_precision(jaxpr: Any) -> bool:
     """Whether anything in a jaxpr is computed in fewer than 32 bits."""
-    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        dtypes = [var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype")]
-        if any(dtype in (jnp.bfloat16, jnp.float16) for dtype in dtypes):
-            return True
-        if any(uses_half_precision(p) for p in eqn.params.values() if hasattr(p, "eqns")):
-            return True
-    return False
+    return any(map(_has_half, getattr(jaxpr, "jaxpr", jaxpr).eqns))
