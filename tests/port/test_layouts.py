@@ -291,12 +291,11 @@ def test_an_einsum_whatever_its_letters_and_order(formula):
     sizes = {"N": 2, "H": 4, "D": 8}
 
     def forward(m, x):
-        heads = jnp.einsum(f"BTNH->{data}", jnp.tanh(m.a(x)).reshape(2, 5, 2, 4))
+        heads = jnp.einsum(f"BTNH->{data}", x.reshape(2, 5, 2, 4))
         return jnp.einsum(formula, heads, m.b[...])
 
-    net = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8, bias=False))
-    flax_net = FlaxNet(forward, a=linear(8, 8), b=param(*map(sizes.get, kernel)))
-    assert_faithful(net, flax_net, SEQUENCES)
+    flax_net = FlaxNet(forward, b=param(*map(sizes.get, kernel)))
+    assert_faithful(nn.Linear(8, 8, bias=False), flax_net, SEQUENCES)
 
 
 @pytest.mark.parametrize("transpose_kernel", [False, True])
