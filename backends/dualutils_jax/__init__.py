@@ -24,6 +24,7 @@ from dualutils_jax.arrays import (
 )
 from dualutils_jax.averaging import *
 from dualutils_jax.collectives import all_stack, all_sum, count_replicas, find_replicas
+from dualutils_jax.head import *
 from dualutils_jax.logits import *
 from dualutils_jax.ranking import *
 from dualutils_jax.rows import *

@@ -60,6 +60,11 @@ def _tangents(reference: Any, batch: Any, tangents: Any) -> Any:
     return results, (*pushed, *still[4:-1], of_total)
 
 
+def count_parts(length: int) -> int:
+    """A mesh may give an axis any number of the devices that divides it. Each divides this."""
+    return math.lcm(*[n for n in range(1, jax.device_count() + 1) if length % n == 0])
+
+
 def _in_blocks(function: Callable[..., Any], batch: Any) -> Any:
     """`function(*batch)`; on a CPU in a loop, as XLA there stores what each reduction is given.
 
@@ -71,8 +76,7 @@ def _in_blocks(function: Callable[..., Any], batch: Any) -> Any:
     if jax.default_backend() != "cpu" or not is_large or not shape:
         return function(*batch)
     axis = int(np.argmax(shape))
-    # A mesh may have any number of the devices, so long as that divides the axis.
-    parts = math.lcm(*[n for n in range(1, jax.device_count() + 1) if shape[axis] % n == 0])
+    parts = count_parts(shape[axis])
     length = shape[axis] // parts
     most = max(length * _CACHED_LOGITS // size, 1)
     stretch = next(n for n in range(most, 0, -1) if length % n == 0)

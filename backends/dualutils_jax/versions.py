@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -51,12 +52,22 @@ def scan_counts(params: Mapping[str, Any], inputs: int) -> tuple[int, int]:
 
 def varying_like(x: jax.Array, like: jax.Array) -> jax.Array:
     """`x`, marked as varying where `like` does. Not all of jax 0.6's functions see to that."""
-    axes = tuple(varying_axes(like) - varying_axes(x))
-    if not axes or hasattr(jax.lax, "pcast"):
-        return x
+    return x if hasattr(jax.lax, "pcast") else varying(x, varying_axes(like))
+
+
+def varying(x: jax.Array, axes: frozenset[Any]) -> jax.Array:
+    """`x`, marked as varying along these axes of an enclosing `shard_map`."""
     lax: Any = jax.lax
-    marked: jax.Array = lax.pvary(x, axes)
-    return marked
+    mark = functools.partial(lax.pcast, to="varying") if hasattr(lax, "pcast") else lax.pvary
+    missing = tuple(axes - varying_axes(x))
+    return mark(x, missing) if missing else x
+
+
+def count_mesh_devices(x: jax.Array) -> int:
+    """How many devices may share `x`, or 0 if its type does not name a mesh."""
+    mesh = jax.typeof(x).sharding.mesh
+    sizes = [size for name, size in mesh.shape.items() if name not in mesh.manual_axes]
+    return 0 if mesh.empty else math.prod(sizes)
 
 
 def all_gather_invariant(x: jax.Array, axes: Any) -> jax.Array:

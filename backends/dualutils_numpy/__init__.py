@@ -24,6 +24,7 @@ from dualutils_numpy.arrays import (
 )
 from dualutils_numpy.averaging import *
 from dualutils_numpy.collectives import all_stack, all_sum, count_replicas, find_replicas
+from dualutils_numpy.head import *
 from dualutils_numpy.logits import *
 from dualutils_numpy.ranking import *
 from dualutils_numpy.rows import *

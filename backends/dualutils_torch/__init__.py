@@ -24,6 +24,7 @@ from dualutils_torch.arrays import (
 )
 from dualutils_torch.averaging import *
 from dualutils_torch.collectives import all_stack, all_sum, count_replicas, find_replicas
+from dualutils_torch.head import *
 from dualutils_torch.logits import *
 from dualutils_torch.ranking import *
 from dualutils_torch.rows import *

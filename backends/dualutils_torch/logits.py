@@ -37,16 +37,16 @@ def summarize(reference: Any, *batch: Any) -> tuple[Any, ...]:
         )
     on_kernel = uses_kernel(logits)
     results: tuple[Any, ...]
-    if _is_transformed():
+    if is_transformed():
         results = reference.differentiable(*batch)
     elif logits.requires_grad and torch.is_grad_enabled():
         results = _Summarize.apply(reference, on_kernel, *batch)  # type: ignore[no-untyped-call]
     else:
-        results = _forward(reference, on_kernel, batch)
+        results = forward(reference, on_kernel, batch)
     return results
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -61,7 +61,7 @@ def uses_kernel(logits: Tensor) -> bool:
 
     if logits.dtype not in _KERNEL_DTYPES:
         obstacle = f"they take float32, bfloat16 or float16, and logits is {logits.dtype}"
-    elif _is_transformed():
+    elif is_transformed():
         obstacle = "they have no rules for torch.func or forward-mode differentiation"
     else:
         obstacle = kernels.find_obstacle(logits.device.type, logits.device.index)
@@ -70,7 +70,7 @@ def uses_kernel(logits: Tensor) -> bool:
     return not obstacle
 
 
-def _forward(reference: Any, on_kernel: bool, batch: tuple[Any, ...]) -> tuple[Any, ...]:
+def forward(reference: Any, on_kernel: bool, batch: tuple[Any, ...]) -> tuple[Any, ...]:
     results = torch.ops.dualutils.summarize(*batch) if on_kernel else reference.forward(*batch)
     return tuple(results)
 
@@ -88,7 +88,7 @@ class _Summarize(torch.autograd.Function):
         mask: Tensor | None,
         temperature: Tensor | None,
     ) -> tuple[Any, ...]:
-        results = _forward(reference, on_kernel, (logits, labels, mask, temperature))
+        results = forward(reference, on_kernel, (logits, labels, mask, temperature))
         ctx.reference, ctx.on_kernel = reference, on_kernel
         ctx.save_for_backward(logits, labels, mask, temperature, results[2], *results[-2:])
         ctx.mark_non_differentiable(*[x for x in results[4:] if x is not None])
@@ -138,12 +138,12 @@ def _is_recorded(x: Tensor | None) -> bool:
     if x is None:
         return False
     is_batched = torch._C._functorch.is_legacy_batchedtensor(x)  # As for a vectorised Jacobian.
-    return is_batched or _is_transformed() or (x.requires_grad and torch.is_grad_enabled())
+    return is_batched or is_transformed() or (x.requires_grad and torch.is_grad_enabled())
 
 
 def put(x: Tensor, ids: Tensor, value: float) -> Tensor:
     # vmap has no rule for the form that works in place.
-    return x.scatter(-1, ids, value) if _is_transformed() else x.scatter_(-1, ids, value)
+    return x.scatter(-1, ids, value) if is_transformed() else x.scatter_(-1, ids, value)
 
 
 def add_at(x: Tensor, ids: Tensor, values: Tensor) -> Tensor:

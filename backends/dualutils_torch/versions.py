@@ -23,6 +23,11 @@ def can_view_bits() -> bool:
     return _VMAPS_DTYPE_VIEWS or not torch._C._are_functorch_transforms_active()
 
 
+def widens_products(x: Tensor) -> bool:
+    """Whether a product of halves on this device can be written in float32, by `out_dtype=`."""
+    return x.device.type == "cuda" and torch.version.hip is None and torch.__version__ >= "2.8"
+
+
 def all_gather_single(joined: Tensor, part: Tensor, group: Any = None) -> None:
     """Fill `joined` with every rank's `part`, end to end."""
     if _HAS_ALL_GATHER_SINGLE:

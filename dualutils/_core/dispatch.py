@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from dualutils._core.backends import framework_of, get_backend, load_backend
+from dualutils._core.logits import head
 from dualutils._core.logits.summary import Summary
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
@@ -107,6 +108,9 @@ def _bring(backend: Backend, name: str, value: Any, natives: list[tuple[str, Arr
             f"{name} is a Summary, but this call needs an array: the logits themselves, or one of "
             "the summary's fields"
         )
+    if isinstance(value, head.Linear):
+        arrays = [_bring(backend, name, x, natives) for x in value[:3]]
+        return head.logits_of(backend, head.read(backend, arrays, value.softcap))
     if _is_state(value):
         return type(value)(*[_bring(backend, name, field, natives) for field in value])
     if isinstance(value, (list, tuple)) and _arrays_inside(value):

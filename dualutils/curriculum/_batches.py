@@ -24,7 +24,7 @@ def read(
     allow_soft: bool,
 ) -> tuple[Backend, Batch, Array, Any]:
     """Dispatch and check. The indices cover the samples' leading axes, or are None if unused."""
-    backend, arrays, (ids, state) = batches.dispatch_logits(given, indices=indices, state=state)
+    backend, arrays, (ids, state) = batches.dispatch_head(given, indices=indices, state=state)
     batch = batches.read(backend, arrays, given, ignore_index, class_axis, allow_soft=allow_soft)
     if num_instances is None:
         return backend, batch, None, state

@@ -8,6 +8,7 @@ from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.labels import read_ignore_index
 from dualutils._core.logits import batches, loss
 from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.head import Linear
 from dualutils._core.logits.summary import FIELDS, Summary, map_arrays
 from dualutils._core.protocol import Backend
 from dualutils._core.trees import replace
@@ -25,7 +26,7 @@ def summarize(
     """Read the logits once, and keep what the losses, the audit and the metrics need.
 
     Args:
-        logits: `(..., C)` scores. -inf rules a class out.
+        logits: `(..., C)` scores, or a `Linear` head. -inf rules a class out.
         labels: `(...)` integer classes.
         mask: Boolean, true for the samples that count, along the samples' leading axes. The
             others give 0 and no gradient, even if they hold NaN.
@@ -44,7 +45,7 @@ def summarize(
     ([1, 0], [0, 2], [-1.0, 3.0])
     """
     given, ignore_index = Batch(logits, labels, mask), read_ignore_index(ignore_index)
-    backend, arrays, _ = batches.dispatch_logits(given)
+    backend, arrays, _ = batches.dispatch_head(given)
     batch = batches.read(backend, arrays, given, ignore_index, class_axis)
     return _summarize(backend, batch, ignore_index=ignore_index)
 
@@ -79,7 +80,7 @@ def cross_entropy(
     """The mean cross-entropy, and the summary that it came from.
 
     Args:
-        logits: `(..., C)` scores, or their `Summary`.
+        logits: `(..., C)` scores, a `Linear` head, or their `Summary`.
         labels: `(...)` integer classes. With logits, also soft targets of their shape; the
             summary's label is then each target's largest class.
         mask: Boolean, true for the samples that count, along the samples' leading axes.
@@ -102,7 +103,7 @@ def cross_entropy(
     (0.6931, [True, False])
     """
     given, ignore_index = Batch(logits, labels, mask), read_ignore_index(ignore_index)
-    backend, arrays, _ = batches.dispatch_logits(given)
+    backend, arrays, _ = batches.dispatch_head(given)
     batch = batches.read(backend, arrays, given, ignore_index, class_axis, allow_soft=True)
     mean, summary = _cross_entropy(
         backend,
@@ -125,14 +126,22 @@ def _cross_entropy(
     *,
     ignore_index: int | None,
 ) -> tuple[Array, Summary]:
-    if isinstance(batch.logits, Summary):
+    carrier = None
+    if isinstance(batch.logits, Linear):
+        options = ignore_index, smoothing, z_loss, batch_size
+        summary, carrier = loss.summarize_for_loss(backend, batch, *options)
+        batch, ignore_index = Batch(summary, batch.labels, None), None
+    elif isinstance(batch.logits, Summary):
         batch = Batch(_summarize(backend, batch, ignore_index=ignore_index), batch.labels, None)
         ignore_index = None
     losses, _, summary = loss.cross_entropy(backend, batch, ignore_index, FIELDS, smoothing)
     total = (losses if z_loss is None else losses + z_loss * summary.logsumexp**2).sum()
     if batch_size is None:
         batch_size = math.prod(losses.shape) if summary.mask is None else summary.mask.sum()
-    return total / loss.divisor(backend, batch_size, total), _with_own_mask(backend, summary)
+    mean = total / loss.divisor(backend, batch_size, total)
+    if carrier is not None:
+        mean = backend.stop_gradient(mean) + carrier
+    return mean, _with_own_mask(backend, summary)
 
 
 def uses_kernel(logits: Array) -> bool:

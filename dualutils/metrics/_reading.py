@@ -9,6 +9,7 @@ from dualutils._core import validation
 from dualutils._core.backends import framework_of
 from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
+from dualutils._core.logits.head import Linear
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.trees import replace
@@ -31,7 +32,7 @@ class Given(NamedTuple):
 
 def keep_order(backend: Backend, given: Any, scores: Array) -> Array:
     """`scores`; or if narrowing `given` from float64 may have tied some, numbers in its order."""
-    if framework_of(given) is not None or scores.dtype != backend.xp.float32:
+    if framework_of(given) or isinstance(given, Linear) or scores.dtype != backend.xp.float32:
         return scores
     values = backend.peek(given)
     if values is None:

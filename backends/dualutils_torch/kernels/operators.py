@@ -94,16 +94,22 @@ def summary_gradient(
     of_entropy: Tensor | None,
     of_mean_log_prob: Tensor | None,
 ) -> Tensor:
-    grid, tiles = _as_grid(logits), tiling(logits.shape[-1])
+    grid, upstream = _as_grid(logits), (of_log_prob, of_logsumexp, of_entropy, of_mean_log_prob)
     gradient = torch.empty_like(grid)
-    programs = triton.cdiv(labels.numel(), tiles["ROWS"])
-    programs *= triton.cdiv(logits.shape[-1], tiles["COLUMNS"])
-    columns = _flat(labels, mask, temperature, entropy, top, total)
-    upstream = _flat(of_log_prob, of_logsumexp, of_entropy, of_mean_log_prob)
-    _launch(
-        summary.write_gradient, programs, grid, *columns, *upstream, gradient, *gradient.stride()
-    )
+    _write_gradient(grid, gradient, labels, mask, temperature, entropy, top, total, *upstream)
     return gradient.view(logits.shape)
+
+
+@torch.library.custom_op("dualutils::summary_gradient_", mutates_args=("logits",))
+def summary_gradient_(logits: Tensor, columns: list[Tensor | None]) -> None:
+    """Over the `(rows, C)` logits themselves. Each program writes only the tile that it read."""
+    _write_gradient(logits[:, None], logits[:, None], *columns)
+
+
+def _write_gradient(grid: Tensor, gradient: Tensor, *columns: Tensor | None) -> None:
+    (outer, inner, classes), tiles = grid.shape, tiling(grid.shape[-1])
+    programs = triton.cdiv(outer * inner, tiles["ROWS"]) * triton.cdiv(classes, tiles["COLUMNS"])
+    _launch(summary.write_gradient, programs, grid, *_flat(*columns), gradient, *gradient.stride())
 
 
 @torch.library.custom_op(

@@ -4,11 +4,13 @@ import math
 
 import numpy as np
 
+from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch
 from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
-from dualutils._core.logits.summary import FIELDS, Summary
+from dualutils._core.logits.reference import Reference
+from dualutils._core.logits.summary import FIELDS, Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
 
@@ -84,6 +86,33 @@ def _with_soft_targets(
     weight = targets.sum(-1)
     losses = weight * log_total - (targets * gaps).sum(-1)
     return losses, backend.stop_gradient(weight), summary
+
+
+def summarize_for_loss(
+    backend: Backend,
+    batch: Batch,
+    ignore_index: int | None,
+    smoothing: Array,
+    z_loss: Array,
+    batch_size: Array,
+) -> tuple[Summary, Array]:
+    """A head's summary, and the carrier of the mean loss's gradient; see `summarize_head`."""
+    xp, labels = backend.xp, batch.labels
+    mask = class_labels.counted(labels, batch.mask, ignore_index)
+    if batch_size is None:
+        batch_size = math.prod(labels.shape) if mask is None else mask.sum()
+    dtype = xp.float64 if batch.logits.hidden.dtype == xp.float64 else xp.float32
+    ones = xp.ones_like(labels, dtype=dtype)
+    share = ones / divisor(backend, batch_size, ones)
+    slopes = (
+        -share if smoothing is None else (smoothing - 1) * share,
+        None if z_loss is None else 2 * z_loss * share,
+        None,
+        None if smoothing is None else -smoothing * share,
+    )
+    rows = labels, mask, None
+    results, carrier = backend.summarize_head(Reference(backend), batch.logits, rows, slopes)
+    return batches.as_summary(backend, results, mask, count_classes(batch.logits)), carrier
 
 
 def divisor(backend: Backend, count: int | Array, total: Array) -> int | Array:

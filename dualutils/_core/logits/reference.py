@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from dualutils._core import numerics
-from dualutils._core.logits import blocks
+from dualutils._core.logits import blocks, head
 from dualutils._core.logits.blocks import Scratch
 from dualutils._core.logits.summary import FIELDS
 from dualutils._core.protocol import Backend
@@ -31,8 +31,20 @@ class Reference:
     None. All that is in nats is of `logits / temperature`, which has no gradient of its own.
     """
 
-    def __init__(self, backend: Backend, wanted: tuple[str, ...]) -> None:
+    PATH = f"{__name__}:Reference"  # For a compiled operator, which can be given only strings.
+
+    def __init__(self, backend: Backend, wanted: tuple[str, ...] = FIELDS) -> None:
         self.backend, self.wanted = backend, wanted
+
+    def for_gradient(self) -> "Reference":
+        """One that computes only what `backward` reads."""
+        return Reference(self.backend, ("entropy",))
+
+    def logits_of(self, layer: head.Linear) -> Array:
+        return head.logits_of(self.backend, layer)
+
+    def cap(self, logits: Array, softcap: Array) -> Array:
+        return head.cap(self.backend, logits, softcap)
 
     def forward(self, *batch: Array) -> tuple[Array, ...]:
         """The `FIELDS`; then each row's top logit, and the sum of its odds, which are 1 there."""
@@ -106,9 +118,16 @@ class Reference:
         return sums
 
     def backward(
-        self, batch: Sequence[Array], saved: Sequence[Array], upstream: Sequence[Array]
+        self,
+        batch: Sequence[Array],
+        saved: Sequence[Array],
+        upstream: Sequence[Array],
+        out: Array = None,
     ) -> Array:
-        """`(a * onehot + m / C + p * (b - a - m - c * (log p + entropy))) / temperature`."""
+        """`(a * onehot + m / C + p * (b - a - m - c * (log p + entropy))) / temperature`.
+
+        Where the work goes by blocks, it is written to `out`, which may be the logits.
+        """
         logits, labels, mask, temperature = batch
         backend, xp, classes = self.backend, self.backend.xp, logits.shape[-1]
         ids, known = numerics.clip_ids(backend, labels, classes)
@@ -135,7 +154,7 @@ class Reference:
         scratch = Scratch(backend, size is not None)
         if size is None:
             return xp.astype(_gradient(backend, scratch, logits, *columns), logits.dtype)
-        gradient = xp.empty_like(logits)
+        gradient = xp.empty_like(logits) if out is None else out
         for index in blocks.split(tuple(logits.shape), size):
             target, *arrays = blocks.take([gradient, logits, *columns], index)
             if target.dtype == total.dtype:

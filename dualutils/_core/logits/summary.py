@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dualutils._core.logits.head import Linear
 from dualutils._core.trees import replace
 from dualutils._core.types import Array
 
@@ -63,6 +64,8 @@ def map_arrays(function: Callable[[Array], Array], summary: Summary) -> Summary:
 
 
 def count_classes(logits: Array) -> int:
-    """Of `(..., C)` logits, or of their summary. torch 2.7 cannot compile the property."""
+    """Of `(..., C)` logits, a head or a summary. torch 2.7 cannot compile the property."""
+    if isinstance(logits, Linear):
+        logits = logits.weight.T
     classes: int = next(iter(logits.classes)) if isinstance(logits, Summary) else logits.shape[-1]
     return classes

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from numpy.typing import NDArray
 
 from dualutils._core.protocol.averaging import Averaging
+from dualutils._core.protocol.head import Head
 from dualutils._core.protocol.logits import Logits
 from dualutils._core.protocol.ranking import Ranking
 from dualutils._core.protocol.rows import Rows
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from dualutils._core.backends import BackendName
 
 
-class Backend(Averaging, Logits, Ranking, Rows, Tables, Protocol):
+class Backend(Averaging, Head, Logits, Ranking, Rows, Tables, Protocol):
     @property
     def name(self) -> "BackendName": ...
 
