@@ -3,7 +3,6 @@
 import enum
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,6 @@ from dualutils._core.files import StrPath, as_path, atomic_write
 CONFIG_NAME = "config.json"
 
 _MAX_DEPTH = 64
-_BRACE_OR_STRING = re.compile(r'[{}]|("(?:[^"\\]|\\.)*+")(\s*:)?')
 
 
 def save_config(directory: StrPath, config: Any) -> Path:
@@ -109,70 +107,27 @@ def load_config(directory: StrPath) -> dict[str, Any]:
         The settings, as JSON's dicts, lists and scalars.
 
     Raises:
-        ValueError: If the file is not a JSON object, or repeats a key. It names the line.
+        ValueError: If the file is not a JSON object, or repeats a key.
     """
     file = as_path("directory", directory)
     if not file.is_file() and (file.is_dir() or file.suffix != ".json"):
         file /= CONFIG_NAME
-    text = _decode(file)
     try:
-        config = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise _fault(file, text, *_explain(text, error)) from None
+        config = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     except (RecursionError, ValueError) as error:
-        raise ValueError(f"{file} cannot be read: {error}") from None
+        raise ValueError(
+            f"{file} cannot be read: {error}. Expected JSON in UTF-8, which has no comments and "
+            "no trailing commas"
+        ) from None
     if not isinstance(config, dict):
-        start = len(text) - len(text.lstrip())
-        raise _fault(file, text, start, "expected settings between { and }")
-    _require_unique_keys(file, text)
+        raise ValueError(f"{file} must hold settings between {{ and }}")
     return config
 
 
-def _decode(file: Path) -> str:
-    data = file.read_bytes()
-    encoding = json.detect_encoding(data)
-    try:
-        return _unify_newlines(data.decode(encoding))
-    except UnicodeDecodeError as error:
-        # A legacy code page cannot be told from its bytes, and a guess would change values.
-        before = _unify_newlines(error.object[: error.start].decode(encoding, "replace"))
-        problem = f"this is not {error.encoding.upper()} text; save the file as UTF-8"
-        raise _fault(file, before, len(before), problem) from None
-
-
-def _unify_newlines(text: str) -> str:
-    return re.sub(r"\r+\n|\r", "\n", text)
-
-
-def _explain(text: str, error: json.JSONDecodeError) -> tuple[int, str]:
-    """Where the fault is and what it is. The parser often stops a line after it."""
-    before, after = text[: error.pos].rstrip(), text[error.pos :]
-    if not text.strip():
-        return 0, "the file is empty"
-    if after.startswith(("//", "/*", "#")):
-        return error.pos, "JSON has no comments"
-    if before.endswith(",") and after.startswith(("}", "]")):
-        return len(before) - 1, "JSON allows no comma before a closing bracket"
-    if not after or error.msg == "Expecting ',' delimiter":
-        return len(before), error.msg
-    return error.pos, f"{error.msg.removesuffix(' at')}, at {after.splitlines()[0][:20]!r}"
-
-
-def _require_unique_keys(file: Path, text: str) -> None:
-    # The parser would keep the last value in silence, and its hooks are not told the line.
-    scopes: list[set[str]] = []
-    for token in _BRACE_OR_STRING.finditer(text):
-        if token[0] == "{":
-            scopes.append(set())
-        elif token[0] == "}":
-            scopes.pop()
-        elif token[2]:
-            key = json.loads(token[1])
-            if key in scopes[-1]:
-                raise _fault(file, text, token.start(), f"the key {key!r} is given twice")
-            scopes[-1].add(key)
-
-
-def _fault(file: Path, text: str, position: int, problem: str) -> ValueError:
-    line, column = text.count("\n", 0, position) + 1, position - text.rfind("\n", 0, position)
-    return ValueError(f"{file}, line {line}, column {column}: {problem}")
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in settings:
+            raise ValueError(f"the key {key!r} is given twice")
+        settings[key] = value
+    return settings
