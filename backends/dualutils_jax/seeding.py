@@ -1,7 +1,6 @@
 """JAX has no global generator, only a switch. See `dualutils.run._seeding.Seeding`."""
 
 import os
-import warnings
 from typing import Any
 
 import jax
@@ -19,13 +18,12 @@ def make_deterministic() -> None:
     flags = os.environ.get("XLA_FLAGS", "")
     if _FLAG in flags:
         return
-    os.environ["XLA_FLAGS"] = f"{flags} {_FLAG}=true".strip()
     if versions.has_started() and jax.default_backend() == "gpu":
-        warnings.warn(
-            "JAX has already read XLA_FLAGS, so deterministic=True does not reach it. "
-            "Call seed_everything before the first JAX operation",
-            stacklevel=3,
+        raise RuntimeError(
+            "JAX has already read XLA_FLAGS, so deterministic=True cannot reach it. "
+            "Call seed_everything before the first JAX operation"
         )
+    os.environ["XLA_FLAGS"] = f"{flags} {_FLAG}=true".strip()
 
 
 def loader_seed() -> None:

@@ -1,9 +1,12 @@
 """The global random generators of this process: Python's, NumPy's and the frameworks'."""
 
 import contextlib
+import importlib
 import random
 import sys
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,14 +43,18 @@ def _in_use() -> dict[str, Seeding]:
 
 
 def seed_everything(seed: int, *, deterministic: bool = False) -> None:
-    """Seed Python, NumPy and, if it has been imported, torch on every device.
+    """Seed Python, NumPy and torch on every device.
 
+    It imports no framework: one that is imported later is seeded then.
     JAX has no global generator: pass the seed to `jax.random.key`.
 
     Args:
         seed: An integer in [0, 2**32).
         deterministic: Also make torch and XLA use only kernels that repeat exactly. False leaves
             those settings alone.
+
+    Raises:
+        RuntimeError: If `deterministic` comes too late, since JAX has started a GPU.
 
     >>> seed_everything(0)
     >>> round(random.random(), 4)
@@ -58,10 +65,50 @@ def seed_everything(seed: int, *, deterministic: bool = False) -> None:
         raise ValueError(f"seed must be below 2**32, got {seed}")
     deterministic = validation.flag("deterministic", deterministic)
     random.seed(seed)
-    for hooks in _in_use().values():
-        hooks.seed(seed)
-        if deterministic:
-            hooks.make_deterministic()
+    for name in _in_use():
+        _seed(name, seed, deterministic)
+    for name in set(BACKENDS) - _in_use().keys():
+        _late_imports.seed_later(name, seed, deterministic)
+
+
+def _seed(name: str, seed: int, deterministic: bool) -> None:
+    # Not `load_hooks`: the backend may itself be the importer, and only half loaded.
+    hooks: Seeding = importlib.import_module(f"dualutils_{name}.seeding")
+    hooks.seed(seed)
+    if deterministic:
+        hooks.make_deterministic()
+
+
+class _LateImports:
+    """An import finder that seeds a framework as soon as its import has finished."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, tuple[int, bool]] = {}
+
+    def seed_later(self, name: str, seed: int, deterministic: bool) -> None:
+        self._waiting[name] = seed, deterministic or self._waiting.get(name, (0, False))[1]
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if name not in self._waiting:
+            return None
+        others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, others), None)
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            run = loader.exec_module
+
+            def run_and_seed(module: ModuleType) -> None:
+                run(module)
+                if module.__name__ in self._waiting:
+                    _seed(module.__name__, *self._waiting.pop(module.__name__))
+
+            loader.exec_module = run_and_seed
+        return spec
+
+
+_late_imports = _LateImports()
 
 
 def worker_init_fn(worker_id: int) -> None:

@@ -82,6 +82,38 @@ print(jax._src.xla_bridge.backends_are_initialized(), jax.numpy.ones(2).sum())
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loading", ["import torch.nn, jax", "du.set_backend('torch'); du.set_backend('jax')"]
+)
+def test_a_framework_that_is_imported_later_is_seeded(loading):
+    script = f"""
+import importlib.util, os, dualutils as du
+du.run.seed_everything(3, deterministic=True)
+du.run.seed_everything(5)
+importlib.util.find_spec("torch")
+{loading}
+import torch
+print(torch.rand(()).item(), torch.are_deterministic_algorithms_enabled(), os.environ["XLA_FLAGS"])
+"""
+    expected = torch.rand((), generator=torch.Generator().manual_seed(5)).item()
+    printed = run_python("-c", script, XLA_FLAGS="").split()
+    assert printed == [str(expected), "True", "--xla_gpu_deterministic_ops=true"]
+
+
+def test_deterministic_is_refused_once_jax_has_started_a_gpu(monkeypatch):
+    import jax
+
+    from dualutils_jax import seeding
+
+    jax.devices()
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="before the first JAX operation"):
+            seeding.make_deterministic()
+
+
 def test_a_state_repeats_the_draws_on_whatever_backend_it_was_put(eager):
     du.run.seed_everything(1)
     draw()
