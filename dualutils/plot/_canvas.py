@@ -1,7 +1,9 @@
 """What the plots share: their axes, their colours, and reading their arguments."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Mapping, Sequence, Set
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -13,6 +15,10 @@ if TYPE_CHECKING:
 
 # Told apart with any common kind of colour blindness.
 BLUE, ORANGE, GREY = "#2b6cb0", "#d95f02", "#6b7280"
+# For users' text, in which matplotlib would take `$` for the start of a formula.
+AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+ClassNames: TypeAlias = Sequence[Any] | Mapping[Any, Any]
 
 
 def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
@@ -37,9 +43,36 @@ def read_field(result: Any, name: str, source: str) -> NDArray[Any]:
     return to_numpy(found)
 
 
-def read_class_names(class_names: Sequence[Any] | None, classes: int) -> list[str]:
+def read_class_names(class_names: ClassNames | None, classes: int) -> list[str]:
     if class_names is None:
         return [str(i) for i in range(classes)]
-    if len(class_names) < classes:
-        raise ValueError(f"class_names must name {classes} classes, got {len(class_names)}")
-    return [str(name) for name in class_names]
+    if isinstance(class_names, (str, bytes, os.PathLike, Set)):
+        raise TypeError(
+            f"class_names must be a list in the order of the classes, or a dict, got "
+            f"{type(class_names).__name__}. For a file with a name on each line, pass "
+            "Path(file).read_text('utf-8-sig').splitlines()"
+        )
+    if isinstance(class_names, Mapping):
+        by_index = _names_by_index(class_names)
+        if missing := [i for i in range(classes) if i not in by_index]:
+            raise ValueError(
+                f"class_names must name classes 0 to {classes - 1}, but lacks {missing[0]}"
+            )
+        class_names = [by_index[i] for i in range(classes)]
+    # One too many is often a header or a background class, which would shift every name.
+    if len(class_names) != classes:
+        raise ValueError(
+            f"class_names must name {classes} classes, got {len(class_names)}. "
+            "If the last ones do not occur, pass dict(enumerate(class_names))"
+        )
+    return [(x.decode() if isinstance(x, bytes) else str(x)).strip() for x in class_names]
+
+
+def _names_by_index(mapping: Mapping[Any, Any]) -> dict[int, Any]:
+    """From `id2label` or `label2id`. JSON turns indices into text, but names may be digits too."""
+    keys, values = list(mapping), list(mapping.values())
+    for is_index in (lambda x: isinstance(x, Integral), lambda x: str(x).isdecimal()):
+        for indices, names in ((keys, values), (values, keys)):
+            if all(map(is_index, indices)):
+                return dict(zip(map(int, indices), names, strict=True))
+    raise ValueError("class_names must map class indices to names, or names to indices")

@@ -1,6 +1,6 @@
 """The reliability diagram and the confusion matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -64,7 +64,7 @@ def _wilson_interval(rate: NDArray[Any], count: NDArray[Any]) -> tuple[NDArray[A
 def confusion(
     result: Mapping[str, Any],
     *,
-    class_names: Sequence[Any] | None = None,
+    class_names: _canvas.ClassNames | None = None,
     normalize: bool = False,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -76,7 +76,8 @@ def confusion(
     Args:
         result: What `Classification(..., matrix=True).compute` returned, or a `Collection` that
             holds one.
-        class_names: A name for each class. By default, its index.
+        class_names: A name for each class, in order; or an `id2label` or `label2id` dict. By
+            default, its index.
         normalize: Write each cell's percentage of its row, in place of its count.
         ax: The matplotlib axes to draw on. By default, those of a new figure.
 
@@ -87,7 +88,7 @@ def confusion(
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"result['confusion'] must be a square matrix, got shape {matrix.shape}")
     classes, normalize = len(matrix), validation.flag("normalize", normalize)
-    names = _canvas.read_class_names(class_names, classes)[:classes]
+    names = _canvas.read_class_names(class_names, classes)
     side = min(max(2 + 0.36 * classes, 4), 10)
     ax = _canvas.axes(ax, side + 1, side)
     from matplotlib import colors, ticker
@@ -104,8 +105,13 @@ def confusion(
     ax.set(xlabel="Predicted class", ylabel="True class")
     if classes <= _MOST_NAMED:
         slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-        ax.set_xticks(range(classes), names, **(slanted if max(map(len, names)) > 2 else {}))
-        ax.set_yticks(range(classes), names)
+        ax.set_xticks(
+            range(classes),
+            names,
+            **(slanted if max(map(len, names)) > 2 else {}),
+            **_canvas.AS_TYPED,
+        )
+        ax.set_yticks(range(classes), names, **_canvas.AS_TYPED)
         ax.tick_params(length=0, labelsize="medium" if classes <= _MOST_WRITTEN else "small")
     if classes <= _MOST_WRITTEN:
         for row, column in np.argwhere(matrix).tolist():

@@ -1,7 +1,6 @@
 """Pictures of a dataset: its suspect labels, and how its labels are spread."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +24,7 @@ def suspects(
     *,
     count: int = 12,
     columns: int = 6,
-    class_names: Sequence[Any] | None = None,
+    class_names: _canvas.ClassNames | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
     """Draw the samples most likely to be mislabelled, with their given and suggested labels.
@@ -38,7 +37,8 @@ def suspects(
         labels: The `(N,)` labels that training used.
         count: How many suspects to draw at most, the worst first.
         columns: How many go in a row.
-        class_names: A name for each class. By default, its index.
+        class_names: A name for each class, in order; or an `id2label` or `label2id` dict. By
+            default, its index.
         ax: The matplotlib axes to draw the whole grid on. By default, those of a new figure.
 
     Returns:
@@ -51,12 +51,12 @@ def suspects(
     shown = found[: validation.integer("count", count)].tolist()
     columns = min(validation.integer("columns", columns), max(len(shown), 1))
     pictures = [_read_image(f"images[{i}]", images[i]) for i in shown]
-    classes = max([0, *given[shown], *suggested[shown]]) + 1
+    classes = max(given.max(initial=0), suggested.max(initial=0)) + 1
     names = _canvas.read_class_names(class_names, int(classes))
 
     rows = max(math.ceil(len(shown) / columns), 1)
     ax = _canvas.axes(ax, 1.4 * max(columns, 3), 1.4 * rows * _ROW_HEIGHT + 0.4)
-    caption: dict[str, Any] = {"ha": "center", "va": "top", "fontsize": "small"}
+    caption: dict[str, Any] = {"ha": "center", "va": "top", "fontsize": "small"} | _canvas.AS_TYPED
     for place, (i, picture) in enumerate(zip(shown, pictures, strict=True)):
         x, y = place % columns + 0.5, place // columns * _ROW_HEIGHT + 0.5
         height, width = 0.45 * np.array(picture.shape[:2]) / max(picture.shape[:2])

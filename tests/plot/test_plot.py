@@ -1,6 +1,8 @@
 """What each plot puts on its axes."""
 
+import io
 import sys
+from pathlib import Path
 
 import matplotlib
 import numpy as np
@@ -49,10 +51,58 @@ def test_confusion(ax):
     assert texts(du.plot.confusion({"confusion": np.eye(100, dtype=int)}, ax=Figure().gca())) == []
 
 
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({2: "c", 0: "a", 1: "b", 3: "unused"}, "abc"),
+        ({"2": "c", "0": "a", "1": "b"}, "abc"),
+        ({"c": 2, "a": 0, "b": 1}, "abc"),
+        ({"c": "2", "a": "0", "b": "1"}, "abc"),
+        ({"0": 2, "1": 0, "2": 1}, "120"),  # ImageFolder's class_to_idx, of numbered folders.
+        ({0: 7, 1: 8, 2: 9}, "789"),
+        (np.array([b"a", b"b", b"c"]), "abc"),
+        (["a\r\n", "b\r\n", "c"], "abc"),
+    ],
+)
+def test_class_names_as_people_hold_them(ax, given, expected):
+    du.plot.confusion(RESULT, class_names=given, ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == list(expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["background", "a", "b", "c"], r"must name \d classes, got 4"),
+        ({1: "a", 2: "b", 3: "c"}, "lacks 0"),
+        ({"a": "x", "b": "y", "c": "z"}, "indices to names"),
+        ("names.txt", "a name on each line"),
+        (Path("names.txt"), "a name on each line"),
+        ({"a", "b", "c"}, "in the order of the classes"),
+    ],
+)
+def test_class_names_that_would_mislead_are_refused(given, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        du.plot.confusion(RESULT, class_names=given)
+    with pytest.raises((TypeError, ValueError), match=message):
+        du.plot.suspects(AUDIT, np.ones((3, 2, 2)), [0, 1, 1], class_names=given)
+
+
+def test_class_names_are_drawn_as_typed():
+    names, figure, file = ["$10-$20", r"$\oops_$", "c"], Figure(), io.StringIO()
+    left, right = figure.subplots(1, 2)
+    du.plot.confusion(RESULT, class_names=names, ax=left)
+    du.plot.suspects(AUDIT, np.ones((3, 2, 2)), [0, 1, 1], class_names=names[:2], ax=right)
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(file, format="svg")
+    assert [file.getvalue().count(f"{name}</text>") for name in names] == [4, 4, 2]
+
+
 @pytest.mark.parametrize("shape", [(5, 6), (1, 5, 6), (3, 5, 6), (5, 6, 3)])
 def test_suspects(eager, ax, shape):
     images = np.random.default_rng(0).normal(size=(3, *shape))
-    du.plot.suspects(AUDIT, eager.array(images), eager.array([0, 1, 1]), class_names="ab", ax=ax)
+    du.plot.suspects(
+        AUDIT, eager.array(images), eager.array([0, 1, 1]), class_names=["a", "b"], ax=ax
+    )
     assert texts(ax) == ["#2 given: b", "suggested: a", "#0 given: a", "suggested: b"]
     first = images[2] if shape[0] == 5 else np.moveaxis(images[2], 0, -1).squeeze()
     expected = (first - first.min()) / np.ptp(first)
