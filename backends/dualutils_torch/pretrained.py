@@ -1,6 +1,7 @@
 """Networks from libraries that only torch can run. The hooks are generative's `Pretrained`."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,7 +20,10 @@ class Model:
     """A frozen module. `forward` takes NCHW batches in [0, 1], which may differ in size."""
 
     def __init__(
-        self, module: nn.Module, forward: Callable[[list[Tensor]], tuple[Tensor, ...]], device: Any
+        self,
+        module: nn.Module,
+        forward: Callable[[Iterator[Tensor]], tuple[Tensor, ...]],
+        device: Any,
     ) -> None:
         self._module, self._forward = module.float().eval().requires_grad_(False), forward
         self._device = None if device is None else torch.device(device)
@@ -27,19 +31,20 @@ class Model:
     def weights(self) -> list[NDArray[Any]]:
         return [to_numpy(x) for x in self._module.state_dict().values() if x.is_floating_point()]
 
-    def __call__(self, batches: Sequence[Any]) -> tuple[Tensor, ...]:
-        home = batches[0].device if isinstance(batches[0], Tensor) else None
+    def __call__(self, batches: Iterator[Any]) -> tuple[Tensor, ...]:
+        first = next(batches)
+        home = first.device if isinstance(first, Tensor) else None
         device = self._device or home or default_device()
         with constants():
             self._module.to(device)
         with full_precision(device):
-            outputs = self._forward([_unit_rgb(batch, device) for batch in batches])
+            outputs = self._forward(_unit_rgb(x, device) for x in itertools.chain([first], batches))
         return tuple(output.to(home or device) for output in outputs)
 
 
 def _unit_rgb(batch: Any, device: torch.device) -> Tensor:
     pixels = batch if isinstance(batch, Tensor) else adopt("images", batch)
-    return (pixels.to(device).permute(0, 3, 1, 2).float() / 255).expand(-1, 3, -1, -1)
+    return pixels.to(device).permute(0, 3, 1, 2).float().div_(255).expand(-1, 3, -1, -1)
 
 
 def dinov2(model: str, device: Any) -> Model:
@@ -55,7 +60,7 @@ def dinov2(model: str, device: Any) -> Model:
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{model} lacks {len(missing)} weights, such as {missing[0]!r}")
 
-    def forward(batches: list[Tensor]) -> tuple[Tensor, ...]:
+    def forward(batches: Iterator[Tensor]) -> tuple[Tensor, ...]:
         resized = [
             functional.interpolate(x, _DINOV2_SIZE, mode="bicubic", antialias=True) for x in batches
         ]
@@ -75,7 +80,7 @@ def gan_metrics_inception(device: Any) -> Model:
     with constants():
         module = InceptionV3([InceptionV3.BLOCK_INDEX_BY_DIM[dim] for dim in (2048, 1008)])
 
-    def forward(batches: list[Tensor]) -> tuple[Tensor, ...]:
+    def forward(batches: Iterator[Tensor]) -> tuple[Tensor, ...]:
         features, probabilities = zip(*map(module, batches), strict=True)
         return torch.cat(features).flatten(1), torch.cat(probabilities)
 

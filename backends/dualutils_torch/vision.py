@@ -4,7 +4,7 @@ NHWC tensors are passed to torch as channels-last views, which copies nothing.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -44,9 +44,9 @@ def constants() -> AbstractContextManager[Any]:
     return torch.inference_mode(False)
 
 
-def pack_filter(weight: NDArray[Any], stride: int) -> list[NDArray[Any]]:
+def pack_filter(weight: NDArray[Any]) -> NDArray[Any]:
     # Still OIHW, but channels-last in memory.
-    return [np.ascontiguousarray(weight.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)]
+    return np.ascontiguousarray(weight.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
 
 
 @contextlib.contextmanager
@@ -74,9 +74,9 @@ def _nhwc(x: Tensor) -> Tensor:
 
 
 def convolve(
-    x: Tensor, filters: Sequence[Tensor], bias: Tensor, stride: int, padding: tuple[int, int]
+    x: Tensor, weight: Tensor, bias: Tensor, stride: int, padding: tuple[int, int]
 ) -> Tensor:
-    return _nhwc(functional.conv2d(_nchw(x), filters[0], bias, stride, padding))
+    return _nhwc(functional.conv2d(_nchw(x), weight, bias, stride, padding))
 
 
 def max_pool(x: Tensor, stride: int, padding: int) -> Tensor:

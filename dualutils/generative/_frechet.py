@@ -20,7 +20,7 @@ def frechet_distance(a: StatisticsLike, b: StatisticsLike) -> float:
         The distance, which is real and not negative, also for singular covariances.
 
     Raises:
-        ValueError: If the two differ in `dim` or in protocol, or one is not a finite covariance.
+        ValueError: If the two differ in `dim`, protocol or layout, or one is no finite covariance.
 
     Examples:
         >>> frechet_distance(([0.0], [[1.0]]), ([3.0], [[9.0]]))
@@ -29,6 +29,8 @@ def frechet_distance(a: StatisticsLike, b: StatisticsLike) -> float:
     a, b = _statistics.read_statistics("a", a), _statistics.read_statistics("b", b)
     _statistics.require_same_protocol("a", a.protocol, "b", b.protocol)
     _statistics.require_same_dim("a", a.mu.size, "b", b.mu.size)
+    if {a.layout, b.layout} == {"NCHW", "NHWC"}:
+        raise ValueError(_statistics.other_layout("a", a.layout, "b", b.layout))
     shift = a.mu - b.mu
     overlap = np.sqrt(_above_noise(_product_eigenvalues(a.sigma, b.sigma))).sum()
     return float(shift @ shift + max(a.sigma.trace() + b.sigma.trace() - 2 * overlap, 0.0))

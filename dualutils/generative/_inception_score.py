@@ -1,6 +1,5 @@
 """The Inception Score, from sums that can be streamed and merged."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +8,6 @@ from numpy.typing import NDArray
 from dualutils._core import validation
 from dualutils._core.types import Array
 from dualutils.generative._statistics import host_float64
-
-# Shuffling raises a score this much only if the rows were ordered by class.
-_SORTED_RATIO = 1.5
 
 
 class InceptionScore(NamedTuple):
@@ -34,14 +30,16 @@ class SplitSums(NamedTuple):
     entropies: NDArray[np.float64]
 
 
-def inception_score(probabilities: Array, splits: int = 10) -> InceptionScore:
-    """`exp(mean KL(p || the split's mean p))`, for each of some runs of consecutive rows.
-
-    Rows that are ordered by class score too low, so they get a warning.
+def inception_score(
+    probabilities: Array, splits: int = 10, *, shuffle: bool = True
+) -> InceptionScore:
+    """`exp(mean KL(p || the split's mean p))`, for each of some splits of the rows.
 
     Args:
         probabilities: `(N, classes)` rows that sum to 1. Not logits.
-        splits: How many runs to divide the rows into, at most N.
+        splits: How many splits to divide the rows into, at most N.
+        shuffle: Deal the rows to the splits by a fixed shuffle, as `evaluate` does. False splits
+            them as they come, as other tools do; rows in class order then score near 1.
 
     Returns:
         The mean of the splits' scores and their standard deviation.
@@ -57,15 +55,8 @@ def inception_score(probabilities: Array, splits: int = 10) -> InceptionScore:
     rows = read_probabilities("probabilities", probabilities)
     if len(rows) < splits:
         raise ValueError(f"splits must be at most the {len(rows)} rows given, got {splits}")
-    as_given = score(sum_by_split(rows, _consecutive_splits(len(rows), splits), splits))
-    shuffled = score(sum_by_split(rows, shuffled_splits(len(rows), splits), splits))
-    if shuffled.mean > _SORTED_RATIO * as_given.mean:
-        warnings.warn(
-            f"probabilities seem to be ordered by class: they score {as_given.mean:.3g} as given, "
-            f"but {shuffled.mean:.3g} when shuffled",
-            stacklevel=2,
-        )
-    return as_given
+    deal = shuffled_splits if validation.flag("shuffle", shuffle) else _consecutive_splits
+    return score(sum_by_split(rows, deal(len(rows), splits), splits))
 
 
 def read_probabilities(name: str, probabilities: Array) -> NDArray[np.float64]:

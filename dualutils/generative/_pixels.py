@@ -3,6 +3,7 @@
 import math
 from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from dualutils._core import validation
@@ -19,10 +20,12 @@ from dualutils._core.images import (
 )
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, ArrayT, HostData
+from dualutils.generative._statistics import host_floats
 
 # Samplers overshoot a little, and that is clipped. A wrong value_range puts many values far out.
 _MARGIN = 0.25  # Of the range's width.
 _TOLERATED_SHARE = 0.01
+_IMAGES_TO_SHOW_A_RANGE = 16
 
 
 def to_uint8(images: ArrayT | HostData, *, value_range: ValueRange = (-1, 1)) -> ArrayT:
@@ -37,6 +40,10 @@ def to_uint8(images: ArrayT | HostData, *, value_range: ValueRange = (-1, 1)) ->
     Returns:
         uint8 pixels of the same shape, on the same backend and device.
 
+    Raises:
+        ValueError: If floats on the host are plainly on the scale of 0 to 255, and
+            `value_range` is not.
+
     Examples:
         >>> to_uint8([-1.0, 0.0, 1.0, 7.0]).tolist()
         [0, 128, 255, 255]
@@ -45,6 +52,12 @@ def to_uint8(images: ArrayT | HostData, *, value_range: ValueRange = (-1, 1)) ->
     backend, (images,) = dispatch(images=images)
     if is_uint8(backend, images):
         return cast(ArrayT, images)
+    values = backend.peek(images) if value_range[1] <= 1 else None
+    if values is not None and values.size and values.min() >= 0 and 64 < values.max() <= 255:
+        raise ValueError(
+            f"images has values up to {values.max():.4g}, which value_range={value_range} would "
+            "turn white; pass value_range=(0, 255)"
+        )
     return cast(ArrayT, _quantize(backend, images, value_range=value_range))
 
 
@@ -106,7 +119,7 @@ def save_image_grid(
     path: StrPath,
     *,
     columns: int | None = None,
-    value_range: ValueRange = (-1, 1),
+    value_range: ValueRange | None = None,
     layout: Layout | None = None,
 ) -> None:
     """Write `image_grid(to_uint8(images))` to an image file.
@@ -115,7 +128,8 @@ def save_image_grid(
         images: `(N, C, H, W)` or `(N, H, W, C)`, with 1 or 3 channels: uint8 or floats.
         path: The file, which is replaced atomically. Its suffix chooses the format.
         columns: The images in each row. By default the grid is as square as it can be.
-        value_range: The `(low, high)` of float pixels. Values outside are clipped.
+        value_range: The `(low, high)` of float pixels. Values outside are clipped. By default
+            whichever of (0, 1), (-1, 1) and (0, 255) suits them.
         layout: "NCHW" or "NHWC", needed only where both fit the shape.
     """
     from PIL import Image
@@ -126,6 +140,10 @@ def save_image_grid(
         raise ValueError(f"path must end in an image suffix such as .png or .jpg, got '{path}'")
     backend, (images,) = dispatch(images=images)
     layout = read_layout(images, layout)
+    if value_range is None:
+        value_range = (
+            (0, 255) if is_uint8(backend, images) else _usual_range(host_floats("images", images))
+        )
     pixels = to_uint8(images, value_range=value_range)
     grid = backend.to_numpy(image_grid(pixels, columns, layout=layout))
     if layout == "NCHW":
@@ -134,38 +152,65 @@ def save_image_grid(
         Image.fromarray(grid[..., 0] if grid.shape[-1] == 1 else grid).save(file, file_format)
 
 
-def checked_uint8(
-    backend: Backend,
-    name: str,
-    images: Array,
-    value_range: ValueRange | None,
-    numbers: NDArray[Any],
-    clip: bool,
-) -> Array:
-    """`to_uint8` for images that are to be scored, where a silent clip would falsify the score.
+def _usual_range(pixels: NDArray[Any]) -> ValueRange:
+    finite = pixels[np.isfinite(pixels)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
+    if low >= 0 and high <= 1:
+        return 0, 1
+    # An untrained generator overshoots (-1, 1) on both sides.
+    if high <= 16 * max(-low, 0.5) or np.mean(finite > 2) < _TOLERATED_SHARE:
+        return -1, 1
+    if high > 255 * (1 + _MARGIN):
+        raise ValueError(f"images has values from {low:.4g} to {high:.4g}; pass their value_range")
+    return 0, 255
 
-    `numbers` names the leading images, and any after those are padding. Waits for the device.
-    """
-    if is_uint8(backend, images, name):
-        return images
-    if value_range is None:
-        raise ValueError(
-            f"{name} has dtype {images.dtype}, so pass value_range=(-1, 1) or (0, 1), or give uint8"
-        )
-    survey = backend.to_numpy(_survey(backend, images, value_range=value_range))[: len(numbers)]
-    finite, far_out, lowest, highest = survey.T
-    if not finite.all():
-        raise ValueError(
-            f"{name} holds NaN or infinite pixels, in sample {numbers[finite.argmin()]}"
-        )
-    if not clip and len(numbers) and far_out.mean() > _TOLERATED_SHARE:
-        raise ValueError(
-            f"{name} has values from {lowest.min():.4g} to {highest.max():.4g}, and "
-            f"{far_out.mean():.0%} lie far outside value_range=({value_range[0]:g}, "
-            f"{value_range[1]:g}). Correct value_range; or, if the generator overshoots it, pass "
-            "clip=True to clip them and go on"
-        )
-    return _quantize(backend, images, value_range=value_range)
+
+class PixelCheck:
+    """`to_uint8` for the batches of a score, which a wrong range would falsify in silence."""
+
+    def __init__(self, value_range: ValueRange | None, clip: bool) -> None:
+        self._value_range, self._clip = value_range, clip
+        self._extremes: list[NDArray[Any]] = []  # Of each of the first images.
+
+    def to_uint8(self, backend: Backend, name: str, images: Array, numbers: NDArray[Any]) -> Array:
+        """`numbers` names the leading images; any after those are padding. Waits for the device."""
+        value_range = self._value_range
+        if is_uint8(backend, images, name):
+            return images
+        if value_range is None:
+            raise ValueError(
+                f"{name} has dtype {images.dtype}, so pass value_range=(-1, 1) or (0, 1), "
+                "or give uint8"
+            )
+        survey = backend.to_numpy(_survey(backend, images, value_range=value_range))[: len(numbers)]
+        finite, far_out, lowest, highest = survey.T
+        if not finite.all():
+            raise ValueError(
+                f"{name} holds NaN or infinite pixels, in sample {numbers[finite.argmin()]}"
+            )
+        if not self._clip and len(numbers) and far_out.mean() > _TOLERATED_SHARE:
+            raise ValueError(
+                f"{name} has values from {lowest.min():.4g} to {highest.max():.4g}, and "
+                f"{far_out.mean():.0%} lie far outside value_range=({value_range[0]:g}, "
+                f"{value_range[1]:g}). Correct value_range; or, if the generator overshoots it, "
+                "pass clip=True to clip them and go on"
+            )
+        if len(self._extremes) < _IMAGES_TO_SHOW_A_RANGE:
+            self._extremes.extend(survey[:, 2:])
+            if len(self._extremes) >= _IMAGES_TO_SHOW_A_RANGE:
+                _refuse_narrower(name, np.min(self._extremes), np.max(self._extremes), value_range)
+        return _quantize(backend, images, value_range=value_range)
+
+
+def _refuse_narrower(name: str, lowest: float, highest: float, value_range: ValueRange) -> None:
+    for low, high in ((0, 1), (-1, 1)):
+        fills = max(abs(lowest - low), abs(highest - high)) <= 0.1 * (high - low)
+        if fills and value_range[1] - value_range[0] >= 2 * (high - low):
+            raise ValueError(
+                f"{name} has values from {lowest:.3g} to {highest:.3g}, which looks like "
+                f"value_range=({low}, {high}), not ({value_range[0]:g}, {value_range[1]:g}). "
+                "If the images really are so pale, round them yourself with to_uint8"
+            )
 
 
 @formula()

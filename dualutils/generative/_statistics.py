@@ -1,19 +1,20 @@
 """The mean and covariance of a set of features, and the `.npz` files that hold them."""
 
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dualutils._core import validation
+from dualutils._core import trees, validation
 from dualutils._core.arrays import to_numpy
 from dualutils._core.files import StrPath, as_path, atomic_write
+from dualutils._core.images import LAYOUTS, Layout
 from dualutils._core.types import Array
 from dualutils.generative import _zips
 
-_KEYS = ("mu", "sigma", "count", "protocol")
+_KEYS = ("mu", "sigma", "count", "protocol", "layout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Statistics:
         sigma: The `(dim, dim)` covariance, over n - 1.
         count: The number of samples, or None if unknown, as in files that other tools wrote.
         protocol: Names the extractor, its weights and its resizing; or None if unknown.
+        layout: How the images reached an extractor of your own: "NCHW", "NHWC", or None.
 
     Examples:
         >>> Statistics([0.0, 1.0], np.eye(2), count=100)
@@ -35,6 +37,7 @@ class Statistics:
     sigma: NDArray[np.float64]
     count: int | None = None
     protocol: str | None = None
+    layout: Layout | None = field(default=None, metadata=trees.ADDED)
 
     def __post_init__(self) -> None:
         mu, sigma = host_float64("mu", self.mu), host_float64("sigma", self.sigma)
@@ -44,6 +47,8 @@ class Statistics:
             )
         if self.protocol is not None:
             validation.require_type("protocol", self.protocol, str)
+        if self.layout is not None:
+            validation.choice("layout", self.layout, LAYOUTS)
         count = None if self.count is None else validation.integer("count", self.count, 0)
         validation.set_fields(self, mu=mu, sigma=sigma, count=count)
 
@@ -106,6 +111,14 @@ def require_same_protocol(
         )
 
 
+def other_layout(name: str, layout: Layout | None, other_name: str, other: Layout | None) -> str:
+    return (
+        f"{name} came from {layout} images but {other_name} from {other}, so their features do not "
+        "match. Give the extractor one layout (for a path, statistics takes layout=); or, if each "
+        "had the layout that it needs, pass (mu, sigma)"
+    )
+
+
 def require_same_dim(name: str, dim: int, other_name: str, other: int) -> None:
     if dim != other:
         raise ValueError(
@@ -134,8 +147,8 @@ def load_statistics(path: StrPath) -> Statistics:
     """Read saved statistics, ours or another tool's. Nothing is unpickled.
 
     Args:
-        path: An `.npz` file with `mu` and `sigma`, and perhaps `count` and `protocol`. Other keys
-            are ignored.
+        path: An `.npz` file with `mu` and `sigma`, and perhaps `count`, `protocol` and `layout`.
+            Other keys are ignored.
 
     Returns:
         The statistics.
@@ -147,7 +160,7 @@ def load_statistics(path: StrPath) -> Statistics:
     with location.open("rb") as file:
         try:
             if not zipfile.is_zipfile(file):
-                raise ValueError("it is not an .npz archive, or it is cut short")
+                raise ValueError(f"it is cut short, or not an .npz file; {_zips.UNPACK_OTHERS}")
             file.seek(0)
             with np.load(file, allow_pickle=False) as archive:
                 used = [
@@ -163,5 +176,5 @@ def load_statistics(path: StrPath) -> Statistics:
 def _unpack(archive: Any) -> Statistics:
     if missing := [key for key in ("mu", "sigma") if key not in archive]:
         raise ValueError(f"it lacks {' and '.join(missing)}; its keys are {sorted(archive)}")
-    optional = {key: archive[key].item() for key in ("count", "protocol") if key in archive}
+    optional = {key: archive[key].item() for key in _KEYS[2:] if key in archive}
     return Statistics(archive["mu"], archive["sigma"], **optional)

@@ -8,6 +8,8 @@ from pathlib import Path
 FREE_BYTES = 2**30
 MAX_RATIO = 250
 
+UNPACK_OTHERS = "unpack any other archive, such as a .tar.gz, first"
+
 _ENCRYPTED = 0x1
 
 

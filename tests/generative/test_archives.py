@@ -1,6 +1,7 @@
 import io
 import os
 import pickle
+import tarfile
 import tracemalloc
 import zipfile
 
@@ -10,7 +11,7 @@ from PIL import Image
 
 import dualutils as du
 from dualutils.generative import _zips, evaluate, load_statistics, statistics
-from dualutils.generative._pipeline import _archives, _sources
+from dualutils.generative._pipeline import _decoding, _sources
 from generative.material import colours, moments_of, random_images, write_folder
 from support.runner import assert_close
 
@@ -59,6 +60,15 @@ def assert_all_images(path, **settings):
         ("a.npz", lambda name: np.savez(name, np.arange(11), IMAGES)),
         ("a.npz", lambda name: np.savez_compressed(name, images=IMAGES, prompts=np.array([{}]))),
         ("a.npz", lambda name: np.savez(name, IMAGES, mu=np.zeros(3), sigma=np.eye(3))),
+        ("a.npy", lambda name: np.save(name, np.asfortranarray(IMAGES))),
+        ("a.npz", lambda name: np.savez_compressed(name, np.asfortranarray(IMAGES))),
+        ("a.npz", lambda name: np.savez(name, IMAGES, masks=IMAGES[..., 0])),
+        (
+            "a.zip",
+            lambda name: write_zip(
+                name, {"d/": "", "d/a.npy": npy(IMAGES), "__MACOSX/d/._a.npy": "x"}
+            ),
+        ),
         ("a.zip", lambda name: write_zip(name, numbered(IMAGES), zipfile.ZIP_STORED)),
         ("A.ZIP", lambda name: write_zip(name, numbered(IMAGES) | {"labels.npy": npy([1])})),
         ("download", lambda name: write_zip(name, {"samples.npy": npy(IMAGES)})),
@@ -191,14 +201,46 @@ def test_a_member_that_understates_its_size_is_not_expanded():
     assert peak < 2**23
 
 
-def test_a_batch_that_expands_past_the_limit_is_refused(monkeypatch):
-    blank = np.zeros((6, 100, 100, 3), np.uint8)
-    monkeypatch.setattr(_archives, "MAX_BATCH_BYTES", blank[:3].nbytes)
-    np.savez_compressed("a.npz", blank)
-    for path in ("a.npz", write_zip("a.zip", numbered(blank))):
-        assert statistics(path, extractor=colours, batch_size=3).count == 6
-        with pytest.raises(ValueError, match=f"{path}: one batch expands past the limit"):
-            statistics(path, extractor=colours, batch_size=6)
+def test_large_images_are_read_a_few_at_a_time(monkeypatch, tmp_path):
+    def extractor(batch):
+        sizes.append(len(batch))
+        return colours(batch)
+
+    images = IMAGES.repeat(20, axis=1)
+    monkeypatch.setattr(_decoding, "GROUP_BYTES", images[:3].nbytes)
+    np.savez_compressed("a.npz", images)
+    for path in (
+        "a.npz",
+        write_zip("a.zip", numbered(images)),
+        write_folder(tmp_path / "a", images),
+    ):
+        sizes = []
+        assert_all_images(path, extractor=extractor, batch_size=50)
+        assert (len(sizes), max(sizes)) == (4, 3)
+
+
+def test_grey_images_without_a_channel_axis_are_read():
+    class Means(du.generative._networks._extractors.Extractor):
+        protocol, __call__ = "means", None
+
+        def _extract(self, batches, like):
+            return (np.concatenate([x.mean(axis=(1, 2)) for x in batches]),)
+
+    grey = IMAGES[..., 0]
+    np.savez("a.npz", labels=np.arange(11), images=grey)
+    for source in ("a.npz", grey, [grey[:8], grey[8:]]):
+        assert_close(statistics(source, extractor=Means()).mu[0], grey.mean())
+    settings = {"num_samples": 11, "extractor": lambda x: x[:, 0, :, 0]}
+    assert evaluate(lambda i, _: grey[i, None], "a.npz", **settings).fid < 1e-6
+
+
+def test_another_kind_of_archive_must_be_unpacked(tmp_path):
+    with tarfile.open("a.tar.gz", "w:gz") as archive:
+        archive.add(write_folder(tmp_path / "a", IMAGES))
+    with pytest.raises(NotADirectoryError, match=r"a\.tar\.gz is not .* unpack"):
+        statistics("a.tar.gz")
+    with pytest.raises(ValueError, match=r"a\.tar\.gz: .* unpack"):
+        evaluate(lambda i, _: IMAGES[i], "a.tar.gz")
 
 
 @pytest.mark.parametrize(
@@ -208,7 +250,6 @@ def test_a_batch_that_expands_past_the_limit_is_refused(monkeypatch):
         ({"a.npy": npy(np.int64(IMAGES))}, "has dtype int64, but stored images must be uint8"),
         ({"a.npy": npy(IMAGES[0])}, r"a in bad must be a batch .* got shape \(4, 6, 3\)"),
         ({"a.npy": npy(IMAGES[:1])}, "at least 2 samples"),
-        ({"a.npy": npy(np.asfortranarray(IMAGES))}, "Fortran order"),
         ({"a.npy": npy(IMAGES)[:-1]}, "cut short"),
         ({"a.npy": b"<html>"}, "cannot read samples from a in bad"),
         ({"a.npy": npy(IMAGES), "b.npy": npy(IMAGES)}, r"bad has 2 arrays .* \['a', 'b'\]"),

@@ -11,6 +11,7 @@ from dualutils.generative import (
     Evaluation,
     Statistics,
     evaluate,
+    frechet_distance,
     inception_score,
     kernel_distance,
     prdc,
@@ -50,8 +51,7 @@ def test_any_number_of_samples(eager, count, batch_size):
     assert result.fid == expected_fid(count)
     assert {(type(x), x.dtype.name, len(x)) for x in asked} == {(np.ndarray, "int64", batch_size)}
     assert np.concatenate(asked).tolist() == [i % count for i in range(len(asked) * batch_size)]
-    shuffle = np.argsort(np.random.RandomState(0).permutation(count))
-    expected = inception_score(colours(FAKE[shuffle])[1], min(count, 10))
+    expected = inception_score(colours(FAKE[:count])[1], min(count, 10))
     assert (result.inception_score, result.inception_score_std) == pytest.approx(expected)
 
 
@@ -311,19 +311,46 @@ def test_bad_batches(images, error, message):
         statistics(images, extractor=colours)
 
 
+def planes(images):
+    """An extractor for NCHW that runs on NHWC too, and gives as many features."""
+    return du.to_numpy(images).reshape(len(images), 3, -1).mean(axis=2)
+
+
 @pytest.mark.parametrize("name", ["real", "real.npy"])
-def test_statistics_of_a_path_warn_until_the_layout_is_chosen(name, tmp_path, recwarn):
+@pytest.mark.parametrize("layout", [None, "NCHW"])
+def test_statistics_of_a_path_suit_a_sampler_of_either_layout(eager, tmp_path, name, layout):
     write_folder(tmp_path / "real", REAL)
     np.save(tmp_path / "real.npy", REAL)
-    settings = {"extractor": lambda x: x[:, :, 0, 0], "progress": False}
-    planes = REAL.transpose(0, 3, 1, 2)
-    reference = statistics(tmp_path / name, layout="NCHW", **settings)
-    assert list(recwarn) == []
-    assert_close(reference.mu, REAL[:, 0, 0].mean(0))
-    with pytest.warns(UserWarning, match="reach your extractor as NHWC.*layout="):
-        reference = statistics(tmp_path / name, **settings)
-    with pytest.raises(ValueError, match=r"same extractor.*layout="):
-        score(lambda indices, seed: planes[indices], reference, **settings)
+    reference = statistics(tmp_path / name, extractor=planes, layout=layout, progress=False)
+    run = partial(score, reference=reference, extractor=planes)
+    assert run(lambda i, _: eager.array(REAL[i].transpose(0, 3, 1, 2)), num_samples=40).fid < 1e-9
+    assert run(lambda i, _: eager.array(FAKE[i].transpose(0, 3, 1, 2))).fid == expected_fid(23)
+
+
+def test_stored_statistics_of_the_other_layout_are_refused_if_it_matters(tmp_path):
+    def sample(indices, seed):
+        return FAKE[indices].transpose(0, 3, 1, 2)
+
+    def either(images):
+        return planes(images) if images.shape[1] == 3 else colours(images)[0]
+
+    def port(images):
+        return np.einsum("nchw,c->nc", images, np.ones(3)) / 16
+
+    save_statistics(tmp_path / "real.npz", statistics(REAL, extractor=planes))
+    with pytest.raises(ValueError, match="came from NHWC images but the samples from NCHW"):
+        score(sample, tmp_path / "real.npz", extractor=planes)
+    with pytest.raises(ValueError, match="a came from NHWC images but b from NCHW"):
+        frechet_distance(*(statistics(x, extractor=planes) for x in (REAL, sample(range(9), 0))))
+    for extractor in (either, port):
+        reference = statistics(REAL, extractor=colours)
+        assert score(sample, reference, extractor=extractor).fid == expected_fid(23)
+
+
+@pytest.mark.parametrize(("low", "declared"), [(0, (-1, 1)), (0, (0, 255)), (-1, (0, 255))])
+def test_a_value_range_that_is_too_wide_is_refused(eager, low, declared):
+    with pytest.raises(ValueError, match=rf"looks like value_range=\({low}, 1\)"):
+        score(lambda i, _: eager.array(low + REAL[i] / 255 * (1 - low)), value_range=declared)
 
 
 def test_a_loader_as_the_reference_points_to_statistics():

@@ -7,7 +7,7 @@ from PIL import Image
 
 import dualutils as du
 from dualutils.generative import statistics
-from dualutils.generative._pipeline import _folders
+from dualutils.generative._pipeline import _decoding, _folders
 from generative.material import colours, moments_of, random_images, write_folder
 from support.runner import assert_close
 
@@ -15,9 +15,17 @@ RGB = random_images(6, 8, 3)
 GREY = RGB[..., :1].repeat(3, axis=-1)
 
 
+def on_white(colour, alpha):
+    return np.rint(255 + (colour - 255.0) * alpha.reshape(6, 8, 1) / 255)
+
+
+def read_image(path):
+    return next(_decoding.decode_in_groups(lambda _: path.read_bytes(), lambda _: path, [0]))[0]
+
+
 def saved(path, image, **options):
     image.save(path, **options)
-    return _folders.read_image(path)
+    return read_image(path)
 
 
 def palette_image():
@@ -35,11 +43,28 @@ def palette_image():
         ("rgb.webp", Image.fromarray(RGB), {"lossless": True}, RGB),
         ("jpeg-name.jpg", Image.fromarray(RGB), {"format": "PNG"}, RGB),
         ("grey.png", Image.fromarray(RGB[..., 0]), {}, GREY),
-        ("grey-alpha.png", Image.fromarray(RGB[..., :2]), {}, GREY),
+        ("grey-alpha.png", Image.fromarray(RGB[..., :2]), {}, on_white(GREY, RGB[..., 1])),
         ("one-bit.png", Image.fromarray(RGB[..., 0] > 99), {}, (GREY > 99) * 255),
-        ("rgba.png", Image.fromarray(np.dstack([RGB, RGB[..., 0]])), {}, RGB),
+        (
+            "rgba.png",
+            Image.fromarray(np.dstack([RGB, RGB[..., 0]])),
+            {},
+            on_white(RGB, RGB[..., 0]),
+        ),
         ("palette.png", palette_image(), {}, RGB),
-        ("palette-alpha.png", palette_image(), {"transparency": bytes(range(48))}, RGB),
+        (
+            "palette-alpha.png",
+            palette_image(),
+            {"transparency": bytes(range(48))},
+            on_white(RGB, np.arange(48)),
+        ),
+        (
+            "keyed.png",
+            Image.fromarray(np.zeros((6, 8), np.uint16)),
+            {"transparency": 0},
+            GREY | 255,
+        ),
+        ("rgb.tga", Image.fromarray(RGB), {}, RGB),
         ("cmyk.tif", Image.fromarray(RGB).convert("CMYK"), {}, RGB),
         ("16-bit.png", Image.fromarray(RGB[..., 0] * np.uint16(257)), {}, GREY),
         ("16-bit.tif", Image.fromarray((RGB[..., 0] * np.uint16(257)).astype(">u2")), {}, GREY),
@@ -94,7 +119,7 @@ def write_tiff(path, data, bits, *, sample_format=1, photometric=1):
 )
 def test_a_tiff_is_scaled_by_its_true_depth(tmp_path, data, bits, photometric, expected):
     path = write_tiff(tmp_path / "scan.tif", data, bits, photometric=photometric)
-    assert _folders.read_image(path)[0, :, 0].tolist() == expected
+    assert read_image(path)[0, :, 0].tolist() == expected
 
 
 @pytest.mark.parametrize("dtype", ["<u4", "<i4", "<i2", "i1", "<f4"])
@@ -105,7 +130,7 @@ def test_a_tiff_of_unknown_range_is_refused_by_name(tmp_path, dtype):
         tmp_path / "scan.tif", pixels.tobytes(), 8 * pixels.itemsize, sample_format=kind
     )
     with pytest.raises(ValueError, match=r"scan\.tif: .* their range is unknown"):
-        _folders.read_image(path)
+        read_image(path)
 
 
 @pytest.mark.parametrize("name", ["photo.jpg", "photo.png", "photo.webp"])
@@ -153,6 +178,24 @@ def test_statistics_of_mixed_sizes(tmp_path, batch_size):
     features = np.concatenate([colours(image[None])[0] for image in images])
     assert result.count == 11
     assert_close((result.mu, result.sigma), moments_of(features), rtol=1e-10, atol=0)
+
+
+def test_colours_under_transparent_pixels_do_not_count(tmp_path):
+    images = random_images(6, 4, 4, 4)
+    images[:, :2, :, 3] = 0
+    a = statistics(write_folder(tmp_path / "a", images), extractor=colours)
+    images[:, :2, :, :3] = 7
+    b = statistics(write_folder(tmp_path / "b", images), extractor=colours)
+    np.testing.assert_array_equal(a.mu, b.mu)
+
+
+def test_no_format_that_pillow_writes_for_photos_is_skipped(tmp_path):
+    suffixes = ["png", "tga", "TGA", "pcx", "ppm", "pnm", "sgi", "dds", "dib", "jp2"]
+    for number, suffix in enumerate(suffixes):
+        Image.fromarray(RGB).save(tmp_path / f"{number}.{suffix}")
+    result = statistics(tmp_path, extractor=colours)
+    assert result.count == len(suffixes)
+    assert_close(result.mu, RGB.mean(axis=(0, 1)))
 
 
 def test_a_function_gets_the_layout_and_backend_asked_for(eager, tmp_path):

@@ -179,8 +179,7 @@ def test_a_folder_of_mixed_sizes_gives_each_image_its_own_features(inception, tm
 
 
 @pytest.mark.parametrize(("size", "padding", "height"), [(3, 0, 9), (3, 1, 8), (5, 2, 10)])
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_jax_convolves_as_torch_does_in_float64(monkeypatch, platform, size, padding, height):
+def test_jax_convolves_as_torch_does_in_float64(size, padding, height):
     import jax
     import torch
 
@@ -190,9 +189,7 @@ def test_jax_convolves_as_torch_does_in_float64(monkeypatch, platform, size, pad
     x, weight, bias = (
         np.float32(random.randn(*s)) for s in [(2, height, 6, 4), (5, 4, size, size), (5,)]
     )
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    filters = vision.pack_filter(weight, 1)
-    assert len(filters) == (size + 3 if platform == "cpu" else 1)
+    filters = vision.pack_filter(weight)
     found = jax.jit(lambda x: vision.convolve(x, filters, bias, 1, (padding, padding)))(x)
     tensors = [torch.tensor(z).double() for z in (x.transpose(0, 3, 1, 2), weight, bias)]
     assert_close(found, torch.conv2d(*tensors, 1, padding).permute(0, 2, 3, 1), atol=1e-4)

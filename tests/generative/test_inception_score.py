@@ -10,7 +10,7 @@ from support.reference import reference_cases
 
 @reference_cases("generative", "inception_score")
 def test_reference(eager, inputs, expected):
-    score = inception_score(eager.array(inputs["probabilities"]), inputs["splits"])
+    score = inception_score(eager.array(inputs["probabilities"]), inputs["splits"], shuffle=False)
     assert score._asdict() == pytest.approx(expected, rel=1e-4)
 
 
@@ -20,17 +20,20 @@ def test_agrees_with_scipy(splits, extra, seed):
     rows = np.random.RandomState(seed).dirichlet(np.ones(6), count)
     parts = [rows[i * count // splits : (i + 1) * count // splits] for i in range(splits)]
     scores = [np.exp(np.mean([stats.entropy(p, part.mean(0)) for p in part])) for part in parts]
-    assert inception_score(rows, splits) == pytest.approx((np.mean(scores), np.std(scores)))
+    assert inception_score(rows, splits, shuffle=False) == pytest.approx(
+        (np.mean(scores), np.std(scores))
+    )
 
 
 def test_probabilities_of_exactly_zero(eager, dtype):
     certain = np.eye(5)[np.arange(40) % 4]
-    assert inception_score(eager.array(certain, dtype)) == pytest.approx((4.0, 0.0))
+    assert inception_score(eager.array(certain, dtype), shuffle=False) == pytest.approx((4.0, 0.0))
 
 
-def test_rows_ordered_by_class_get_a_warning():
-    with pytest.warns(UserWarning, match="ordered by class: they score 1 as given"):
-        assert inception_score(np.eye(10).repeat(50, axis=0)).mean == 1
+def test_rows_in_class_order_score_as_any_others(eager):
+    rows = np.eye(10).repeat(500, axis=0)
+    assert inception_score(eager.array(rows)).mean == pytest.approx(10, abs=0.15)
+    assert inception_score(rows, shuffle=False).mean == 1
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,23 @@ def test_a_saved_grid_holds_the_pixels_and_black_spare_cells(eager, tmp_path, ch
     np.testing.assert_array_equal(Image.open(path), grid_by_loop(images, 2).squeeze())
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (-1, 1), (0, 255)])
+def test_a_grid_finds_the_range_of_its_floats(eager, tmp_path, low, high):
+    images = random_images(4, 4, 6, 3)
+    save_image_grid(eager.array(low + images / 255 * (high - low)), tmp_path / "grid.png")
+    np.testing.assert_array_equal(Image.open(tmp_path / "grid.png"), grid_by_loop(images, 2))
+
+
+def test_an_overshoot_is_clipped_but_another_scale_is_refused(eager, tmp_path):
+    wild, path = np.float32(3 * np.random.RandomState(0).randn(4, 4, 6, 3)), tmp_path / "grid.png"
+    save_image_grid(eager.array(wild), path)
+    np.testing.assert_array_equal(Image.open(path), grid_by_loop(to_uint8(wild), 2))
+    with pytest.raises(ValueError, match="pass their value_range"):
+        save_image_grid(eager.array(1e4 * np.abs(wild)), path)
+    with pytest.raises(ValueError, match=r"pass value_range=\(0, 255\)"):
+        to_uint8(np.float32(random_images(9)))
+
+
 def test_saving_needs_an_image_suffix(tmp_path):
     with pytest.raises(ValueError, match=r"image suffix.*grid\.txt"):
         save_image_grid(random_images(1, 4, 4, 3), tmp_path / "grid.txt")

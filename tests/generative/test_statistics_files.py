@@ -1,5 +1,6 @@
 import dataclasses
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +20,14 @@ def test_round_trip_and_what_other_tools_see(tmp_path):
         for mu, sigma in [(loaded.mu, loaded.sigma), (archive["mu"], archive["sigma"])]:
             np.testing.assert_array_equal(mu, MU, strict=True)
             np.testing.assert_array_equal(sigma, SIGMA, strict=True)
+
+
+@pytest.mark.parametrize(("name", "layout"), [("0.2.0", None), ("with-layout", "NCHW")])
+def test_stored_files_open(name, layout):
+    loaded = load_statistics(Path(__file__).parents[1] / "data" / f"statistics-{name}.npz")
+    assert (loaded.count, loaded.protocol, loaded.layout) == (100, "colours", layout)
+    np.testing.assert_array_equal(loaded.mu, MU, strict=True)
+    np.testing.assert_array_equal(loaded.sigma, SIGMA, strict=True)
 
 
 def test_a_pair_is_saved_under_exactly_the_name_given(tmp_path):

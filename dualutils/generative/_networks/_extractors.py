@@ -2,7 +2,7 @@
 
 import abc
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,10 +39,11 @@ class Extractor(abc.ABC):
     def __call__(self, images: Array, *, layout: Layout | None = None) -> Any: ...
 
     @abc.abstractmethod
-    def _extract(self, batches: Sequence[Array], like: Array) -> tuple[Array, ...]:
+    def _extract(self, batches: Iterable[Array], like: Array) -> tuple[Array, ...]:
         """The joined outputs for uint8 NHWC batches: one of any backend, or several on the host.
 
         They stay where they were computed, which for host data is beside `like` if possible.
+        Batches are resized as they come, so that only a few large ones are in memory.
         """
 
     def _call(self, images: Array, layout: Layout | None) -> list[Array]:
@@ -113,7 +114,7 @@ class DINOv2(Extractor):
         """
         return self._call(images, layout)[0]
 
-    def _extract(self, batches: Sequence[Array], like: Array) -> tuple[Array, ...]:
+    def _extract(self, batches: Iterable[Array], like: Array) -> tuple[Array, ...]:
         return self._model(_for_torch(batches))
 
 
@@ -149,9 +150,9 @@ class GanMetricsInception(Extractor):
         """
         return InceptionOutput(*self._call(images, layout))
 
-    def _extract(self, batches: Sequence[Array], like: Array) -> tuple[Array, ...]:
+    def _extract(self, batches: Iterable[Array], like: Array) -> tuple[Array, ...]:
         return self._model(_for_torch(batches))
 
 
-def _for_torch(batches: Sequence[Array]) -> list[Array]:
-    return [x if framework_of(x) == "torch" else backend_of(x).to_numpy(x) for x in batches]
+def _for_torch(batches: Iterable[Array]) -> Iterator[Array]:
+    return (x if framework_of(x) == "torch" else backend_of(x).to_numpy(x) for x in batches)

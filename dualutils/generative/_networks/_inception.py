@@ -1,6 +1,7 @@
 """The FID Inception network, run from its table of layers on torch or JAX."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,13 +70,14 @@ class Inception(Extractor):
         """
         return InceptionOutput(*self._call(images, layout))
 
-    def _extract(self, batches: Sequence[Array], like: Array) -> tuple[Array, ...]:
-        if len(batches) == 1:
-            images = batches[0]
-        else:
+    def _extract(self, batches: Iterable[Array], like: Array) -> tuple[Array, ...]:
+        rest = iter(batches)
+        parts = list(itertools.islice(rest, 2))
+        if len(parts) > 1:
             # Resized on the host, since JAX would compile again for every size.
-            images = np.concatenate([_resize(backend_of(x), x) for x in batches])
-        backend, images = _vision.onto_framework(images, like)
+            parts = [_resize(backend_of(x), x) for x in parts]
+            parts = [np.concatenate(parts + [_resize(backend_of(x), x) for x in rest])]
+        backend, images = _vision.onto_framework(parts[0], like)
         return _classify(backend, _resize(backend, images), self._parameters(backend, images))
 
     def _parameters(self, backend: Backend, like: Array) -> _Parameters:
@@ -86,13 +88,10 @@ class Inception(Extractor):
         def place(values: NDArray[Any]) -> Array:
             return backend.move(backend.adopt("weights", values), like)
 
-        def pack(conv: table.Conv) -> list[Array]:
-            return [place(x) for x in vision.pack_filter(filters[conv.name], conv.stride)]
-
         if key not in self._placed:
             with vision.constants():
                 self._placed[key] = _Parameters(
-                    {conv.name: pack(conv) for conv, _ in table.convolutions()},
+                    {name: place(vision.pack_filter(x)) for name, x in filters.items()},
                     {name: place(x) for name, x in biases.items()},
                     place(classifier),
                 )
@@ -146,8 +145,8 @@ def _classify(backend: Backend, images: Array, parameters: _Parameters) -> tuple
             elif isinstance(layer, table.MaxPool):
                 x = vision.max_pool(x, layer.stride, int(layer.same))
             else:
-                filters, bias = parameters.filters[layer.name], parameters.biases[layer.name]
-                x = vision.convolve(x, filters, bias, layer.stride, layer.padding)
+                weight, bias = parameters.filters[layer.name], parameters.biases[layer.name]
+                x = vision.convolve(x, weight, bias, layer.stride, layer.padding)
                 # An average commutes with a 1 x 1 convolution, which leaves fewer channels to pool.
                 x = xp.maximum(vision.average_pool(x) if layer.averaged else x, zero)
         return x

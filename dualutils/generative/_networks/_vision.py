@@ -1,6 +1,6 @@
 """The hooks that feature extractors need from a backend, and the choice of where they run."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, cast
 
@@ -36,8 +36,8 @@ class Vision(Protocol):
     def constants(self) -> AbstractContextManager[Any]:
         """Arrays made within may be kept: they belong to no trace and no inference mode."""
 
-    def pack_filter(self, weight: NDArray[Any], stride: int) -> list[NDArray[Any]]:
-        """Arrange an OIHW filter as the one or more arrays that `convolve` takes."""
+    def pack_filter(self, weight: NDArray[Any]) -> NDArray[Any]:
+        """Arrange an OIHW filter as `convolve` takes it."""
 
     def full_precision(self, device: Any) -> AbstractContextManager[Any]:
         """Within, float32 kernels do not round their operands. Afterwards all is as it was."""
@@ -46,7 +46,7 @@ class Vision(Protocol):
         """Run `network` in full float32, on as many images at a time as suits the device."""
 
     def convolve(
-        self, x: Array, filters: Sequence[Array], bias: Array, stride: int, padding: tuple[int, int]
+        self, x: Array, weight: Array, bias: Array, stride: int, padding: tuple[int, int]
     ) -> Array: ...
 
     def max_pool(self, x: Array, stride: int, padding: int) -> Array:
@@ -61,7 +61,7 @@ class Model(Protocol):
 
     def weights(self) -> list[NDArray[Any]]: ...
 
-    def __call__(self, batches: Sequence[Array]) -> tuple[Array, ...]:
+    def __call__(self, batches: Iterator[Array]) -> tuple[Array, ...]:
         """The outputs for uint8 NHWC batches, tensors or host data, that may differ in size."""
 
 

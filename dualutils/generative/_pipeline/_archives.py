@@ -6,6 +6,7 @@ They are read a batch at a time. Nothing is written to disk, and nothing is unpi
 import contextlib
 import io
 import math
+import threading
 import zipfile
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
@@ -18,7 +19,6 @@ from numpy.typing import NDArray
 from dualutils.generative import _zips
 from dualutils.generative._pipeline import _decoding
 
-MAX_BATCH_BYTES = 4 * 2**30
 _MAX_HEADER_BYTES = 2**14
 
 
@@ -42,30 +42,15 @@ class ZipImages:
 
     def read(
         self, batches: Iterable[NDArray[np.int64]]
-    ) -> Generator[list[NDArray[np.uint8]], None, None]:
+    ) -> Generator[Iterator[list[NDArray[np.uint8]]], None, None]:
+        def fetch(index: int) -> bytes:
+            with lock, archive.open(self._members[index]) as file:
+                return file.read(self._members[index].file_size)
+
+        lock = threading.Lock()
         with zipfile.ZipFile(self._path) as archive:
             for indices in batches:
-                yield _decoding.in_threads(self._decode, self._fetch(archive, indices))
-
-    def _fetch(
-        self, archive: zipfile.ZipFile, indices: NDArray[np.int64]
-    ) -> list[tuple[int, bytes]]:
-        """The files' contents, once it is known that they, and their pixels, fit the limit."""
-        files, total = [], 0
-        for index in indices.tolist():
-            member = self._members[index]
-            with _decoding.naming_errors(self.name(index)):
-                _require_small_batch(total + member.file_size)
-                with archive.open(member) as file:
-                    content = file.read(member.file_size)
-                total += max(len(content), _decoding.decoded_bytes(io.BytesIO(content)))
-                _require_small_batch(total)
-            files.append((index, content))
-        return files
-
-    def _decode(self, file: tuple[int, bytes]) -> NDArray[np.uint8]:
-        with _decoding.naming_errors(self.name(file[0])):
-            return _decoding.decode(io.BytesIO(file[1]))
+                yield _decoding.decode_in_groups(fetch, self.name, indices)
 
 
 class Header(NamedTuple):
@@ -94,13 +79,11 @@ class ArrayFile:
             if member is not None:
                 _zips.require_readable(path, [member])
             with self._open() as file:
-                self.shape, by_columns, self.dtype, self._start = read_header(file)
+                self.shape, self._by_columns, self.dtype, self._start = read_header(file)
             if self.dtype.kind not in "biuf":
                 raise ValueError(f"it holds {self.dtype}, not numbers, and nothing is unpickled")
             if len(self.shape) < 2 or self.shape[0] < 2 or min(self.shape) < 1:
                 raise ValueError(f"expected a batch of at least 2 samples, got shape {self.shape}")
-            if by_columns:
-                raise ValueError("it is in Fortran order; save np.ascontiguousarray(samples)")
             self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
             size = path.stat().st_size if member is None else member.file_size
             if size < self._start + len(self) * self._row_bytes:
@@ -115,14 +98,22 @@ class ArrayFile:
     def read(self, batches: Iterable[NDArray[np.int64]]) -> Generator[NDArray[Any], None, None]:
         """A compressed member can only be read forwards, so ascending indices are the fast ones."""
         with naming_errors(self.label), self._open() as file:
+            whole = None
+            if self._by_columns:  # Each sample is then spread over the whole file.
+                whole = npy.read_array(file) if self._member else np.load(self._path, "r")
             for indices in batches:
-                _require_small_batch(len(indices) * self._row_bytes)
                 rows = np.empty((len(indices), *self.shape[1:]), self.dtype.newbyteorder("="))
-                for row, index in zip(rows, indices.tolist(), strict=True):
-                    if file.tell() != (position := self._start + index * self._row_bytes):
-                        file.seek(position)
-                    row[...] = np.frombuffer(file.read(row.nbytes), self.dtype).reshape(row.shape)
+                if whole is None:
+                    self._fill(rows, file, indices)
+                else:
+                    rows[...] = whole[indices]
                 yield rows
+
+    def _fill(self, rows: NDArray[Any], file: IO[bytes], indices: NDArray[np.int64]) -> None:
+        for row, index in zip(rows, indices.tolist(), strict=True):
+            if file.tell() != (position := self._start + index * self._row_bytes):
+                file.seek(position)
+            row[...] = np.frombuffer(file.read(row.nbytes), self.dtype).reshape(row.shape)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
@@ -132,14 +123,6 @@ class ArrayFile:
         else:
             with zipfile.ZipFile(self._path) as archive, archive.open(self._member) as member:
                 yield member
-
-
-def _require_small_batch(size: int) -> None:
-    if size > MAX_BATCH_BYTES:
-        raise ValueError(
-            f"one batch expands past the limit of {MAX_BATCH_BYTES / 2**30:g} GiB; "
-            "lower the batch size, or store smaller images"
-        )
 
 
 @contextlib.contextmanager

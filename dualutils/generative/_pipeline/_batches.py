@@ -1,7 +1,7 @@
 """Dealing numbered samples to processes, and running any extractor on a batch of them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,23 +68,31 @@ def extract_stored(
 
 
 def extract_decoded(
-    extractor: AnyExtractor, images: Sequence[NDArray[np.uint8]], layout: Layout, like: Array
+    extractor: AnyExtractor, groups: Iterable[list[NDArray[np.uint8]]], layout: Layout, like: Array
 ) -> Outputs:
     """The outputs for host HWC images of any sizes. A callable gets them in `layout`, as `like`."""
-    by_size = defaultdict(list)
-    for position, image in enumerate(images):
-        by_size[image.shape].append(position)
-    batches = [np.stack([images[i] for i in positions]) for positions in by_size.values()]
+    positions: list[int] = []
+
+    def batches() -> Iterator[NDArray[np.uint8]]:
+        for images in groups:
+            by_size, start = defaultdict(list), len(positions)
+            for i in range(len(images)):
+                by_size[images[i].shape].append(i)
+            for alike in by_size.values():
+                positions.extend(start + i for i in alike)
+                yield np.stack([images[i] for i in alike])
+            images.clear()  # Before the next group is decoded.
+
     if isinstance(extractor, Extractor):
-        parts = [_read_outputs(extractor._extract(batches, like), len(images))]
+        parts = [_read_outputs(extractor._extract(batches(), like), len(positions))]
     else:
-        parts = [extract_stored(extractor, batch, "NHWC", layout, like) for batch in batches]
+        parts = [extract_stored(extractor, batch, "NHWC", layout, like) for batch in batches()]
     if len(widths := {part.features.shape[1] for part in parts}) > 1:
         raise ValueError(
             f"extractor gave {sorted(widths)} features for images of different sizes; "
             "it must resize them"
         )
-    order = np.argsort(np.concatenate(list(by_size.values())))
+    order = np.argsort(positions)
     features = np.concatenate([part.features for part in parts])[order]
     probabilities = [part.probabilities for part in parts if part.probabilities is not None]
     return Outputs(features, np.concatenate(probabilities)[order] if probabilities else None)

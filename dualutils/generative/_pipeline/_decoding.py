@@ -1,22 +1,26 @@
 """Decoding image files, as people have them, to 8-bit RGB."""
 
 import contextlib
+import io
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-_Item = TypeVar("_Item")
+# The most pixels, or bytes of files, that are held at once. One sample may be larger.
+GROUP_BYTES = 2**27
 
-# Pillow needs a plugin for the last three. Without one they are an error, not silently left out.
+# Pillow cannot read the last row without a plugin. They are then an error, not left out unseen.
 _SUFFIXES = frozenset(
-    ".png .jpg .jpeg .jpe .jfif .webp .bmp .gif .tif .tiff .ppm .pgm .avif .heic .heif .jxl".split()  # noqa: SIM905
+    """.png .apng .jpg .jpeg .jpe .jfif .pjpeg .mpo .webp .avif .bmp .dib .gif .tif .tiff .tga
+    .ppm .pgm .pbm .pnm .pfm .jp2 .j2k .jpx .qoi .pcx .dds .psd .sgi
+    .heic .heif .jxl .exr .dcm""".split()  # noqa: SIM905
 )
-_THREADS = 8
+_THREADS = min(8, os.cpu_count() or 1)
 _METADATA_ERRORS = (
     ArithmeticError,
     AttributeError,
@@ -46,16 +50,43 @@ def require_enough(where: object, names: Sequence[str]) -> None:
         raise ValueError(f"{where} holds {found}; expected at least 2 PNG, JPEG, WebP or BMP files")
 
 
-def in_threads(
-    read: Callable[[_Item], NDArray[np.uint8]], items: Sequence[_Item]
-) -> list[NDArray[np.uint8]]:
+def decode_in_groups(
+    fetch: Callable[[int], bytes], name: Callable[[int], str], indices: NDArray[np.int64]
+) -> Iterator[list[NDArray[np.uint8]]]:
+    """The images in order, as upright `(height, width, 3)` RGB, at most `GROUP_BYTES` at a time."""
+    from PIL import Image, ImageOps
+
+    def open_header(index: int) -> tuple[int, Any, int]:
+        with _naming_errors(name(index)):
+            # Not from a path: Pillow would map it into memory, which scrambles a turned TIFF.
+            image = Image.open(io.BytesIO(content := fetch(index)))
+        return index, image, max(len(content), 3 * image.width * image.height)
+
+    def decode(index: int, image: Any) -> NDArray[np.uint8]:
+        with _naming_errors(name(index)), contextlib.closing(image):
+            image.load()
+            # Many sound photos have malformed tags. Pillow turns the pixels first, and only then
+            # fails to write those tags back; if it cannot read them at all, there is no turn.
+            with contextlib.suppress(*_METADATA_ERRORS):
+                ImageOps.exif_transpose(image, in_place=True)
+            return _to_rgb(image)
+
     # Pillow releases the interpreter lock while it decodes.
-    with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-        return list(pool.map(read, items))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        group: list[tuple[int, Any]] = []
+        held = 0
+        for start in range(0, len(indices), _THREADS):
+            for index, image, size in pool.map(open_header, indices[start : start + _THREADS]):
+                if group and held + size > GROUP_BYTES:
+                    yield list(pool.map(decode, *zip(*group, strict=True)))
+                    group, held = [], 0
+                group.append((index, image))
+                held += size
+        yield list(pool.map(decode, *zip(*group, strict=True)))
 
 
 @contextlib.contextmanager
-def naming_errors(name: object) -> Iterator[None]:
+def _naming_errors(name: object) -> Iterator[None]:
     from PIL import UnidentifiedImageError
 
     try:
@@ -68,31 +99,10 @@ def naming_errors(name: object) -> Iterator[None]:
         raise ValueError(f"cannot read the image {name}: {error}") from None
 
 
-def decoded_bytes(file: IO[bytes]) -> int:
-    """The size of what `decode` would return, from the header alone."""
+def _to_rgb(image: Any) -> NDArray[np.uint8]:
+    """As a viewer shows it on a white page: the colours under a transparent pixel are arbitrary."""
     from PIL import Image
 
-    with Image.open(file) as image:
-        return 3 * image.width * image.height
-
-
-def decode(file: IO[bytes]) -> NDArray[np.uint8]:
-    """Upright uint8 RGB, `(height, width, 3)`.
-
-    It takes an open file because Pillow maps a path into memory, which scrambles a turned TIFF.
-    """
-    from PIL import Image, ImageOps
-
-    with Image.open(file) as image:
-        image.load()
-        # Many sound photos have malformed tags. Pillow turns the pixels first, and only then
-        # fails to write those tags back; if it cannot read them at all, there is no turn.
-        with contextlib.suppress(*_METADATA_ERRORS):
-            ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
-
-
-def _to_rgb(image: Any) -> NDArray[np.uint8]:
     tags = image.tag_v2 if image.format == "TIFF" else {}
     # Pillow's mode I holds 16-bit PNG and PGM files, but also any 32-bit one.
     unknown_depth = image.mode == "F" or (image.mode == "I" and image.format not in ("PNG", "PPM"))
@@ -104,10 +114,13 @@ def _to_rgb(image: Any) -> NDArray[np.uint8]:
     if image.mode.startswith("I"):
         # Pillow's own conversion would clip these to white. It reads 16-bit colour by high byte.
         depth = tags.get(_BITS_PER_SAMPLE, [16])[0]
-        grey = (np.asarray(image) >> (depth - 8)).astype(np.uint8)
+        levels = np.asarray(image)
+        grey = (levels >> (depth - 8)).astype(np.uint8)
+        grey[levels == image.info.get("transparency", -1)] = 255
         if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:
             grey = 255 - grey
         return np.repeat(grey[..., None], 3, axis=-1)
-    if "transparency" in image.info:
-        image = image.convert("RGBA")
-    return np.asarray(image.convert("RGB"))
+    if image.has_transparency_data:
+        image, front = Image.new("RGB", image.size, "white"), image.convert("RGBA")
+        image.paste(front, mask=front)
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

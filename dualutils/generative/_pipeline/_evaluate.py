@@ -95,11 +95,12 @@ def statistics(
             `(N, C, H, W)` or `(N, H, W, C)` array; or an iterable of such batches, or of
             `(batch, labels)` pairs. With an `extractor` of your own, samples may also have any
             other shape `(N, ...)`, and then reach it as they are.
-        extractor: Maps a uint8 batch to `(N, dim)` features. By default `Inception()`.
+        extractor: Maps a uint8 batch to `(N, dim)` features. By default `Inception()`. Any
+            torch or NNX network that it uses is in evaluation mode during its calls.
         value_range: The `(low, high)` of float pixels, which are rounded to uint8.
         layout: "NCHW" or "NHWC". For batches it is needed only where both fit. Images from a path
-            reach your own extractor in this layout; without it they come as NHWC, or as an array
-            was saved, with a warning.
+            reach your own extractor in this layout; without it, as NHWC or as an array was saved,
+            and `evaluate` reads them again if its samples have the other.
         batch_size: How many images of a path or an array to run at a time.
         like: An array on the backend and device where images from a path are to run.
         progress: Whether to show a progress bar.
@@ -129,7 +130,6 @@ def statistics(
     )
     if isinstance(images, (str, os.PathLike)):
         samples = _sources.open_samples("images", images)
-        scorer.warn_of_unchosen_layout(samples)
         return scorer.summarise(samples, like).statistics
     if not (is_array(images) or isinstance(images, Iterable)):
         raise TypeError(
@@ -169,7 +169,8 @@ def evaluate(
         num_samples: How many samples to score.
         batch_size: How many to ask for, and to run, at a time.
         extractor: Maps a uint8 batch to `(N, dim)` features, or to those and `(N, classes)`
-            probabilities. By default `Inception()`.
+            probabilities. By default `Inception()`. Any torch or NNX network that it uses is in
+            evaluation mode during its calls.
         value_range: The `(low, high)` of float samples, which are rounded to uint8.
         seed: Decides the batches' seeds.
         collective: If true, every process must call this. The batches are dealt among them, each
@@ -234,6 +235,9 @@ def evaluate(
                 outputs = scorer.extract(images, found, batch.counted)
                 summariser.add(outputs, batch.counted)
                 meeting.layout["the number of features"] = str(outputs.features.shape[1])
+                if real is None:
+                    target = scorer.in_layout(target, images, found)
+                    meeting.layout["reading the reference"] = str(target.statistics is None)
             # Only now is it known where, and in what layout, the extractor takes its images.
             real = real or scorer.summarise_side(target, images, found)
             require_dim(target.name, real.statistics, outputs)

@@ -1,7 +1,7 @@
 """The images in a folder."""
 
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -26,14 +26,11 @@ class Folder:
 
     def read(
         self, batches: Iterable[NDArray[np.int64]]
-    ) -> Generator[list[NDArray[np.uint8]], None, None]:
+    ) -> Generator[Iterator[list[NDArray[np.uint8]]], None, None]:
         for indices in batches:
-            yield _decoding.in_threads(read_image, [self.files[i] for i in indices])
-
-
-def read_image(path: Path) -> NDArray[np.uint8]:
-    with _decoding.naming_errors(path), path.open("rb") as file:
-        return _decoding.decode(file)
+            yield _decoding.decode_in_groups(
+                lambda i: self.files[i].read_bytes(), self.name, indices
+            )
 
 
 def _images_under(folder: Path, root: Path, visited: set[Path]) -> list[Path]:

@@ -1,8 +1,10 @@
 """Bringing samples from files, arrays and iterables through an extractor."""
 
 import contextlib
+import math
+import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,12 +29,15 @@ from dualutils.generative import _statistics
 from dualutils.generative._networks import _vision
 from dualutils.generative._networks._extractors import Extractor
 from dualutils.generative._networks._inception import Inception
-from dualutils.generative._pipeline import _batches
+from dualutils.generative._pipeline import _batches, _decoding, _modes
 from dualutils.generative._pipeline._batches import AnyExtractor, Outputs
 from dualutils.generative._pipeline._sources import Reference, Rows, Samples
 from dualutils.generative._pipeline._summary import Summariser, Summary
-from dualutils.generative._pixels import checked_uint8
+from dualutils.generative._pixels import PixelCheck
 from dualutils.generative._statistics import Statistics
+
+# The files behind statistics whose layout nobody chose, to read again if a sampler has the other.
+_unchosen: weakref.WeakKeyDictionary[Statistics, Samples] = weakref.WeakKeyDictionary()
 
 
 class Scorer:
@@ -62,21 +67,24 @@ class Scorer:
         self._extractor, self._layout, self._keep_features = extractor, layout, keep_features
         self._built_in = extractor is None or isinstance(extractor, Extractor)
         self._value_range = None if value_range is None else read_value_range(value_range)
-        self._clip = validation.flag("clip", clip)
+        self._pixels = PixelCheck(self._value_range, validation.flag("clip", clip))
         self._batch_size = validation.integer("batch_size", batch_size)
         self._progress = validation.flag("progress", progress)
         self._collective = validation.flag("collective", collective)
+        self._own = (
+            None if extractor is None or self._built_in else _modes.in_evaluation_mode(extractor)
+        )
 
     @property
     def extractor(self) -> AnyExtractor:
         # Made on first use, so that a mistaken argument is reported before any download.
         if self._extractor is None:
             self._extractor = Inception()
-        return self._extractor
+        return self._own or self._extractor
 
     @property
     def protocol(self) -> str | None:
-        protocol = getattr(self.extractor, "protocol", None)
+        protocol = getattr(self._extractor if self._own else self.extractor, "protocol", None)
         if protocol is not None:
             validation.require_type("extractor.protocol", protocol, str)
         return protocol
@@ -87,16 +95,30 @@ class Scorer:
         theirs = side.statistics.protocol if side.statistics else None
         _statistics.require_same_protocol(side.name, theirs, "the extractor", self.protocol)
 
-    def warn_of_unchosen_layout(self, samples: Samples) -> None:
-        """Many extractors run on either layout, and give other features."""
-        if self._built_in or self._layout is not None:
-            return
-        if layout := self._stored_layout(samples) if isinstance(samples, Rows) else "NHWC":
-            validation.warn_once(
-                "statistics without layout",
-                f"these images reach your extractor as {layout}, whereas evaluate gives it the "
-                'layout of its samples. Pass layout="NCHW" or "NHWC", as the extractor needs',
-            )
+    def in_layout(self, side: Reference, images: Array, layout: Layout | None) -> Reference:
+        """`side`, as the extractor sees it in the layout of these `images`.
+
+        Many extractors run on either layout, and give other features.
+        """
+        made = side.statistics
+        if self._built_in or made is None or {layout, made.layout} != set(LAYOUTS):
+            return side
+        pixels = du.to_numpy(images)
+        try:
+            turned = _batches.extract_stored(self.extractor, pixels, layout, made.layout, images)[0]
+        except Exception:  # So another extractor made them, such as this one's port.
+            return side
+        plain = _batches.extract(self.extractor, images, layout).features
+        if (
+            plain.shape == turned.shape
+            and np.abs(plain - turned).max() <= 1e-3 * np.abs(plain).max()
+        ):
+            return side
+        if made in _unchosen:
+            return Reference(side.name, None, _unchosen[made])
+        if turned.shape[1] != made.mu.size:
+            return side
+        raise ValueError(_statistics.other_layout(side.name, made.layout, "the samples", layout))
 
     def summariser(self, total: int | None = None) -> Summariser:
         return Summariser(self.protocol, total, keep_features=self._keep_features)
@@ -117,10 +139,13 @@ class Scorer:
         # Our own extractors take host data to an accelerator, so for them it stays on the host.
         with du.use_backend("numpy" if self._built_in else du.get_backend()):
             backend, (batch,) = dispatch(**{name: batch})
-        layout = self._find_layout(name, batch, self._layout)
+        if self._built_in and _is_grey(batch):
+            batch, layout = batch[..., None], cast(Layout | None, "NHWC")
+        else:
+            layout = self._find_layout(name, batch, self._layout)
         if layout is None and self._value_range is None:
             return batch, None
-        return checked_uint8(backend, name, batch, self._value_range, numbers, self._clip), layout
+        return self._pixels.to_uint8(backend, name, batch, numbers), layout
 
     def extract(self, batch: Array, layout: Layout | None, numbers: NDArray[Any]) -> Outputs:
         return _batches.without_padding(_batches.extract(self.extractor, batch, layout), numbers)
@@ -161,16 +186,22 @@ class Scorer:
     ) -> Summary:
         """Stops at the first batch unless it has the dimension of the statistics in `match`."""
         layout, total = layout or self._layout, len(samples)
-        stored = self._stored_layout(samples) if isinstance(samples, Rows) else None
+        stored: Layout | None = "NHWC"
+        batch_size = self._batch_size
+        if isinstance(samples, Rows):
+            stored = self._stored_layout(samples, layout)
+            row_bytes = math.prod(samples.shape[1:]) * samples.dtype.itemsize
+            batch_size = min(batch_size, max(_decoding.GROUP_BYTES // row_bytes, 1))
 
         def extract(read: Any) -> Outputs:
-            if isinstance(read, list):
+            if not isinstance(samples, Rows):
                 return _batches.extract_decoded(self.extractor, read, layout or "NHWC", like)
-            return _batches.extract_stored(self.extractor, read, stored, layout, like)
+            rows = read[..., None] if stored and read.ndim == 3 else read
+            return _batches.extract_stored(self.extractor, rows, stored, layout, like)
 
         summariser = self.summariser(total)
         # Equal batches, so that JAX compiles once, and few enough rows of padding.
-        batch_size = -(-total // -(-total // self._batch_size))
+        batch_size = -(-total // -(-total // batch_size))
         batches = list(_batches.deal(total, batch_size, self._collective))
         reader = samples.read(batch.indices for batch in batches)
         with self.bar("Reading images", total) as bar, contextlib.closing(reader):
@@ -182,12 +213,16 @@ class Scorer:
                         require_dim(name, other, outputs)
                     summariser.add(outputs, batch.counted)
                 bar.update(min(self.samples_per_round(batch_size), total - bar.n))
-        return summariser.finish(self._collective)
+        given = None if self._built_in or stored is None else layout or stored
+        summary = summariser.finish(self._collective, given)
+        if given and not layout:
+            _unchosen[summary.statistics] = samples
+        return summary
 
     def summarise_batches(self, source: Any) -> Summary:
-        if is_array(source):
+        if is_array(source) and not (_is_grey(source) and len(source) not in CHANNELS):
             self._find_layout("images", source, self._layout)
-        summariser, seen = self.summariser(), 0
+        summariser, seen, layout = self.summariser(), 0, None
         with self.bar("Reading images", len(source) if is_array(source) else None) as bar:
             for batch in self._batches_of(source):
                 numbers = np.arange(seen, seen + len(batch))
@@ -198,7 +233,7 @@ class Scorer:
                     bar.update(len(numbers))
         if seen < 2:
             raise ValueError(f"images must hold at least 2 images, got {seen}")
-        return summariser.finish()
+        return summariser.finish(layout=None if self._built_in else layout)
 
     def _find_layout(self, name: str, batch: Any, layout: Layout | None) -> Layout | None:
         if self._built_in or fitting_layouts(batch):
@@ -207,10 +242,12 @@ class Scorer:
             raise ValueError(f"{name} must be a batch of samples, got shape {tuple(batch.shape)}")
         return None
 
-    def _stored_layout(self, rows: Rows) -> Layout | None:
-        # The `layout` setting describes other images, so here it only settles a doubt.
-        doubtful = len(fitting_layouts(rows)) > 1
-        layout = self._find_layout(rows.label, rows, self._layout if doubtful else None)
+    def _stored_layout(self, rows: Rows, wanted: Layout | None = None) -> Layout | None:
+        layout: Layout | None = "NHWC"
+        if not ((self._built_in or wanted) and _is_grey(rows) and len(rows) not in CHANNELS):
+            # The `layout` setting describes other images, so here it only settles a doubt.
+            doubtful = len(fitting_layouts(rows)) > 1
+            layout = self._find_layout(rows.label, rows, self._layout if doubtful else None)
         # A sampler's range need not be that of stored floats, so they are never rounded.
         if rows.dtype != np.uint8 and (layout or self._value_range):
             raise ValueError(
@@ -239,6 +276,11 @@ class Scorer:
         is_pixels = self._built_in or self._value_range or str(item.dtype).endswith("uint8")
         has_channels = item.shape[0] in CHANNELS or item.shape[-1] in CHANNELS
         return bool(is_pixels) and item.ndim == 3 and has_channels
+
+
+def _is_grey(batch: Any) -> bool:
+    """Whether the shape is `(N, H, W)`, and not that of one image with its channels last."""
+    return len(batch.shape) == 3 and batch.shape[2] > 4 and batch.shape[1] > 0
 
 
 def require_dim(name: str, statistics: Statistics, outputs: Outputs) -> None:

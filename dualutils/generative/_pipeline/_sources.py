@@ -45,7 +45,7 @@ class HeldArray:
 
 Rows: TypeAlias = ArrayFile | HeldArray
 Samples: TypeAlias = Folder | ZipImages | Rows
-"""Numbered samples. `read` yields a list of RGB images, or for `Rows` an array, for each batch."""
+"""Numbered samples. For each batch `read` yields groups of RGB images, or for `Rows` an array."""
 
 
 class Reference(NamedTuple):
@@ -64,8 +64,10 @@ def open_samples(name: str, location: StrPath) -> Samples:
     if samples is not None:
         return samples
     if _array_members(path):
-        raise ValueError(f"{path} holds no samples: none of its arrays has 4 axes")
-    raise NotADirectoryError(f"{path} is not a folder of images, a zip of them, a .npy or a .npz")
+        raise ValueError(f"{path} holds no samples: none of its arrays has 3 axes or more")
+    raise NotADirectoryError(
+        f"{path} is not a folder of images, a zip of them, a .npy or a .npz; {_zips.UNPACK_OTHERS}"
+    )
 
 
 def open_reference(reference: Any, *, need_samples: bool) -> Reference:
@@ -103,7 +105,7 @@ def _is_pair(value: Any) -> bool:
 
 
 def holds_images(path: Path) -> bool:
-    """Whether `path` is a `.npz` file with an array of 4 axes. A damaged one holds nothing."""
+    """Whether `path` is a `.npz` file with images in it. A damaged one holds nothing."""
     try:
         members = _array_members(path)
     except ValueError:
@@ -142,12 +144,13 @@ def _members(path: Path) -> list[zipfile.ZipInfo] | None:
 
 def _array_members(path: Path) -> list[zipfile.ZipInfo]:
     """The members of a `.npz` file, and none for anything else."""
-    members = _members(path) or []
+    # A Mac adds a hidden twin of each file that it zips.
+    members = [m for m in _members(path) or [] if not m.is_dir() and "/._" not in f"/{m.filename}"]
     return members if all(member.filename.endswith(".npy") for member in members) else []
 
 
 def _sample_member(path: Path, members: list[zipfile.ZipInfo]) -> zipfile.ZipInfo | None:
-    """The array with 4 axes, beside any labels or statistics; or else the only array."""
+    """The array with the most axes, beside any labels or statistics; or else the only array."""
     if len(members) == 1 and members[0].filename not in _STATISTICS:
         return members[0]
     found = _image_members(path, members)
@@ -169,4 +172,6 @@ def _image_members(path: Path, members: list[zipfile.ZipInfo]) -> list[zipfile.Z
         return []
     with _archives.naming_errors(path), zipfile.ZipFile(path) as archive:
         _zips.require_readable(path, members)
-        return [member for member in members if axes(member) == 4]
+        counts = list(map(axes, members))
+    most = max(3, *counts)
+    return [member for member, count in zip(members, counts, strict=True) if count == most]

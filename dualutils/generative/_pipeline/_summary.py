@@ -1,5 +1,6 @@
 """Reducing a stream of extractor outputs to statistics and a score, in bounded memory."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 import dualutils as du
 from dualutils._core.backends import use_backend
+from dualutils._core.images import Layout
 from dualutils.generative import _inception_score
 from dualutils.generative._inception_score import InceptionScore, SplitSums
 from dualutils.generative._moments import Moments, MomentsState
@@ -56,7 +58,7 @@ class Summariser:
             )
             self._sums = sums if self._sums is None else _inception_score.merge(self._sums, sums)
 
-    def finish(self, collective: bool = False) -> Summary:
+    def finish(self, collective: bool = False, layout: Layout | None = None) -> Summary:
         """The result; if `collective`, over what every process has added."""
         moments, state = self._flush()
         sums = self._sums
@@ -66,6 +68,8 @@ class Summariser:
                 sums = sums and du.distributed.sync(_inception_score, sums)
         score = None if sums is None else _inception_score.score(sums)
         statistics = moments.compute(state, protocol=self._protocol)
+        if layout is not None:
+            statistics = dataclasses.replace(statistics, layout=layout)
         return Summary(statistics, score, self._take_features(collective))
 
     def _take_features(self, collective: bool) -> NDArray[Any] | None:
