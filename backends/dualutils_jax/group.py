@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -37,10 +36,10 @@ def is_running() -> bool:
     if _stopped or not (_may_be_a_pod or versions.has_started()):
         return False
     if _may_be_a_pod and size() == 1 and "," in os.environ.get("TPU_WORKER_HOSTNAMES", ""):
-        warnings.warn(
+        raise RuntimeError(
             "TPU_WORKER_HOSTNAMES names several hosts, but JAX sees one process, so every host "
-            "acts as rank 0. Call jax.distributed.initialize() before creating any JAX array",
-            stacklevel=1,
+            "would act as rank 0. Call jax.distributed.initialize() before creating any JAX "
+            "array; or, to run on this host alone, leave out dualutils.distributed.init"
         )
     return size() > 1
 
@@ -144,7 +143,7 @@ def _wire() -> tuple[Mesh, Callable[..., jax.Array], Callable[..., jax.Array]]:
     return mesh, gather, add
 
 
-def _run_on_wire(program: Callable[..., jax.Array], data: NDArray[np.uint8]) -> NDArray[np.uint8]:
+def _start_on_wire(program: Callable[..., jax.Array], data: NDArray[np.uint8]) -> jax.Array:
     mesh = _wire()[0]
     # Words, so that XLA's copies do not go byte by byte.
     words = data.view(np.uint32) if len(data) % 4 == 0 else data
@@ -154,15 +153,21 @@ def _run_on_wire(program: Callable[..., jax.Array], data: NDArray[np.uint8]) -> 
             NamedSharding(mesh, PartitionSpec("rank")),
             [jax.device_put(words[None], mesh.local_devices[0])],
         )
-        return np.asarray(program(rows).addressable_data(0)).view(np.uint8)
+        return program(rows).addressable_data(0)
 
 
 def all_gather_bytes(data: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    return _run_on_wire(_wire()[1], data)
+    return np.asarray(_start_on_wire(_wire()[1], data)).view(np.uint8)
 
 
 def broadcast_bytes(data: NDArray[np.uint8], root: int) -> NDArray[np.uint8]:
-    return _run_on_wire(_wire()[2], data if rank() == root else np.zeros_like(data))
+    sent = data if rank() == root else np.zeros_like(data)
+    return np.asarray(_start_on_wire(_wire()[2], sent)).view(np.uint8)
+
+
+def start_max(values: NDArray[np.int32]) -> Callable[[], NDArray[np.int32]]:
+    rows = _start_on_wire(_wire()[1], values.view(np.uint8))
+    return lambda: np.asarray(rows).view(np.int32).max(0)
 
 
 def is_global(x: jax.Array) -> bool:

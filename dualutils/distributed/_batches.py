@@ -28,16 +28,17 @@ _LIMIT = 2**62
 
 
 class _Batches(Iterator[_Batch]):
-    """An iterator whose length is the number of batches left."""
+    """An iterator whose length is the number of batches left. `start` is its next step."""
 
-    def __init__(self, batches: Iterator[_Batch], left: int | None) -> None:
-        self._batches, self._left = batches, left
+    def __init__(self, batches: Iterator[_Batch], start: int, left: int | None) -> None:
+        self._batches, self.start, self._left = batches, start, left
 
     def __next__(self) -> _Batch:
         if self._left == 0:
             raise StopIteration
         if self._left is not None:
             self._left -= 1
+        self.start += 1
         return next(self._batches)
 
     def __len__(self) -> int:
@@ -101,9 +102,9 @@ def train_batches(
         )
     batches = _generate(n, batch_size, int(seed), start, rank() * share, share)
     if epochs is None:
-        return _Batches(batches, None)
+        return _Batches(batches, start, None)
     stop = _count("epochs", epochs, 0) * (n // batch_size)
-    return _Batches(batches, max(stop - start, 0))
+    return _Batches(batches, start, max(stop - start, 0))
 
 
 def _count(name: str, value: int, minimum: int) -> int:

@@ -54,12 +54,12 @@ def gather(tree: Tree, *, indices: Array = None, mask: Array = None) -> Tree:
         tree: Arrays in containers of one structure on every process. A list is a container too;
             for a list with an item for each sample, see `gather_list`.
         indices: Each row's place in the dataset, to sort the rows by and to drop repeats.
-        mask: A boolean for each row, false for padding that is to be dropped.
+        mask: A boolean or integer for each row, false or 0 for padding that is to be dropped.
 
     Returns:
         The same structure on every process, with each array on its own backend and device.
 
-    >>> gather(np.array([30, 10, 30, -1]), indices=[3, 1, 3, 0], mask=[True, True, True, False])
+    >>> gather(np.array([30, 10, 30, -1]), indices=[3, 1, 3, 0], mask=[1, 1, 1, 0])
     array([10, 30])
     """
     with processes.failing_together("gather") as meeting:
@@ -79,7 +79,8 @@ def gather(tree: Tree, *, indices: Array = None, mask: Array = None) -> Tree:
         for name in spanning:
             meeting.layout[name] = f"a global array of shape {tuple(leaves[name].shape)}"
         meeting.note = [len(x) for x, _ in local.values()]
-        _warn_if_list_of_samples(tree)
+        if world_size() > 1:
+            _refuse_list_of_samples(tree)
 
     joined = _join([x for x, _ in local.values()], meeting.notes)
     whole = {name: (x, tag) for (name, (_, tag)), x in zip(local.items(), joined, strict=True)}
@@ -100,7 +101,7 @@ def gather_list(items: Sequence[Any], *, indices: Array = None, mask: Array = No
     Args:
         items: This process's results. They are pickled, so the ranks must trust each other.
         indices: Each item's place in the dataset, to sort the items by and to drop repeats.
-        mask: A boolean for each item, false for padding that is to be dropped.
+        mask: A boolean or integer for each item, false or 0 for padding that is to be dropped.
 
     Returns:
         Copies of all items, in rank order unless `indices` is given. Arrays keep their framework
@@ -150,16 +151,17 @@ class _Unpickler(pickle.Unpickler):
         return transfers.transfer_for(framework).restore(values, tag, None)
 
 
-def _warn_if_list_of_samples(tree: Tree) -> None:
-    """Dicts of one set of keys and of different shapes are what a detector returns."""
+def _refuse_list_of_samples(tree: Tree) -> None:
+    """Dicts of one set of keys and of different lengths are what a detector returns."""
     if not isinstance(tree, (list, tuple)) or not all(isinstance(x, Mapping) for x in tree):
         return
-    shapes = [{path: tuple(x.shape) for path, x in trees.flatten(each).items()} for each in tree]
+    shapes = [
+        {path: tuple(x.shape[:1]) for path, x in trees.flatten(each).items()} for each in tree
+    ]
     if all(x.keys() == shapes[0].keys() for x in shapes) and any(x != shapes[0] for x in shapes):
-        validation.warn_once(
-            "gather of samples",
-            "gather joins the rows of each process's first dict, then of their second, and so on. "
-            "If each dict is one sample's result, that mixes samples: use gather_list",
+        raise ValueError(
+            "tree looks like a dict for each sample, and gather would join different samples' "
+            "rows. Use gather_list; or, if these are not samples, hold them in a dict"
         )
 
 
@@ -187,8 +189,9 @@ def _export(name: str, x: Array) -> tuple[NDArray[Any], str | None]:
     values = values[None] if x.ndim == 0 else values
     if name in _SELECTORS:
         # One dtype and shape, however each rank spelled them.
-        kind, dtype = ("bool", np.bool_) if name == "mask" else ("int", np.int64)
-        validation.require_kind(load_backend("numpy"), name, values, kind)  # type: ignore[arg-type]
+        kinds: Any = ("bool", "int") if name == "mask" else ("int",)
+        validation.require_kind(load_backend("numpy"), name, values, *kinds)
+        dtype = np.bool_ if name == "mask" else np.int64
         values = validation.per_sample(name, values, values.shape[:1]).astype(dtype)
     return values, tag
 

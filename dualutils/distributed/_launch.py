@@ -45,6 +45,11 @@ def _from_slurm(url: str | None) -> Launch:
         return Launch(0, 1, 0, url or _url("127.0.0.1", _slurm_port()))
     _require("SLURM", "SLURM_PROCID", tasks, "SLURM_LOCALID")
     rank, size, local_rank = _place("SLURM_PROCID", tasks, "SLURM_LOCALID")
+    if size > 1 and _get("ENVIRONMENT") == "BATCH" and not _get("SLURM_STEP_ID"):
+        raise ValueError(
+            f"this is sbatch's own process, so the rest of {tasks}={size} would never join it; "
+            "start the script with srun"
+        )
     if _get("WORLD_SIZE") and _integer("WORLD_SIZE") != size:
         raise ValueError(f"WORLD_SIZE={_get('WORLD_SIZE')} disagrees with {tasks}={size}")
     return Launch(rank, size, local_rank, url or _url(_slurm_host(size), _slurm_port()))

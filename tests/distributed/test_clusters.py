@@ -93,8 +93,8 @@ def test_a_tpu_pods_hosts_know_their_ranks(pod, environment):
     pod.assert_not_called()  # So jax.distributed.initialize may still follow.
     assert (du.distributed.rank(), du.distributed.world_size()) == (3, 4)
     pod.return_value = 1
-    with pytest.warns(UserWarning, match=r"Call jax\.distributed\.initialize\(\)"):
-        assert du.distributed.rank() == 0
+    with pytest.raises(RuntimeError, match=r"Call jax\.distributed\.initialize\(\)"):
+        du.distributed.rank()
 
 
 def test_elsewhere_the_rank_starts_no_device(pod):

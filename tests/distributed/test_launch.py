@@ -38,7 +38,7 @@ def launch_with(monkeypatch):
         ({**SLURM, **TORCHRUN, "MASTER_ADDR": "::1"}, (1, 2, 1, "tcp://[::1]:1234")),
         ({**SLURM, "SLURM_STEP_NODELIST": "n[03-04],m1"}, (5, 8, 1, "tcp://n03:20000")),
         (
-            {**SLURM, "SLURM_JOB_NUM_NODES": 1, "SLURM_STEP_ID": 2},
+            {**SLURM, "SLURM_JOB_NUM_NODES": 1, "SLURM_STEP_ID": 2, "ENVIRONMENT": "BATCH"},
             (5, 8, 1, "tcp://127.0.0.1:20004"),
         ),
         ({**SLURM, "MASTER_ADDR": "head", "MASTER_PORT": 9}, (5, 8, 1, "tcp://head:9")),
@@ -57,6 +57,7 @@ def test_variables_are_read(launch_with, variables, expected):
         ({**TORCHRUN, "LOCAL_RANK": "x"}, "LOCAL_RANK must be a whole number"),
         ({**TORCHRUN, "MASTER_PORT": 70000}, "MASTER_PORT"),
         ({**SLURM, "SLURM_LOCALID": ""}, "SLURM_LOCALID must be set"),
+        ({**SLURM, "SLURM_PROCID": 0, "ENVIRONMENT": "BATCH"}, "start the script with srun"),
         ({**SLURM, "WORLD_SIZE": 4}, "WORLD_SIZE=4 disagrees with SLURM_NTASKS=8"),
         (SLURM, "MASTER_ADDR or SLURM_STEP_NODELIST"),
     ],

@@ -128,6 +128,7 @@ def job(backend):
     items = [
         {"boxes": du.asarray(np.full((i, 4), i), backend=backend), "id": str(i)} for i in indices
     ]
+    found["mixed samples"] = error_of(lambda: dist.gather(items[:2]))
     items = dist.gather_list(items, indices=indices, mask=[rank == 1 or i != 3 for i in indices])
     found["frameworks"] = {type(x["boxes"]) is type(own[0]) for x in items}
     found["boxes"] = [(x["id"], du.to_numpy(x["boxes"]).tolist()) for x in items]
@@ -146,14 +147,13 @@ def test_in_two_processes(backend):
         np.testing.assert_allclose(found["sigma"], np.cov(CASE.logits[:, :2].T), rtol=1e-6)
         assert re.search(r"k=\(1, 2\).* on rank 0 but .*k=\(1, 5\).* on rank 1", found["errors"][0])
         assert "ranks disagree" in found["errors"][1]
+        assert "Use gather_list" in found["mixed samples"]
         assert found["boxes"] == [(str(i), [[i] * 4] * i) for i in range(5)]
         assert (found["frameworks"], found["one idle"]) == ({True}, ["a", "b"])
 
 
-def test_gather_warns_of_a_detector_s_list_and_gather_list_keeps_it(eager):
+def test_gather_list_keeps_a_detector_s_list(eager):
     items = [{"boxes": eager.array(np.ones((n, 4)), "bfloat16")} for n in (2, 0, 1)]
-    with pytest.warns(UserWarning, match="use gather_list"):
-        dist.gather(items)
     assert_identical(dist.gather_list(items, mask=eager.array([True, False, True])), items[::2])
     with pytest.raises(ValueError, match="items has 3 entries, but indices has 2"):
         dist.gather_list(items, indices=[0, 1])
