@@ -7,8 +7,6 @@ import platform
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tqdm import tqdm
-
 import dualutils
 from dualutils._cli.check import job, modes
 from dualutils._cli.check.case import Case, Outcome, failure
@@ -22,7 +20,7 @@ from dualutils._core.backends import (
 )
 from dualutils._core.probes import probes_for, self_check_for
 from dualutils._core.processes import failing_together
-from dualutils._core.terminal import format_table
+from dualutils._core.terminal import format_table, progress_bar
 from dualutils._core.types import Array
 from dualutils.distributed._launch import read_launch
 
@@ -54,10 +52,11 @@ def main(compiled: bool = False) -> int:
     # The groups come first: JAX cannot join one once it has made an array.
     together = [] if launch is None else list(_run_job(backends))
     cases = all_cases()
-    running = (row for backend in backends for row in _run(backend, cases, compiled))
-    rows = list(
-        tqdm(running, "Checking", unit=" checks", leave=False, disable=None if prints else True)
-    )
+    rows = []
+    with progress_bar("Checking", None, unit=" checks", shown=prints) as bar:
+        for row in (row for backend in backends for row in _run(backend, cases, compiled)):
+            rows.append(row)
+            bar.update()
     rows = _worst_over_ranks(rows + together)
     failed = sum(row.outcome.problem is not None for row in rows)
     if prints:
