@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import erf, expit
 
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
-from dualutils.port._matching.problem import TOLERANCE
+from dualutils.port._search.problem import TOLERANCE
 from dualutils.port._tracing.graph import Node, ancestors
 from dualutils.port._views import Values
 

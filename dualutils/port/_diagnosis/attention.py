@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
-from dualutils.port._matching import softmax
-from dualutils.port._matching.alignment import relative_error
+from dualutils.port._search import softmax
+from dualutils.port._search.alignment import relative_error
 from dualutils.port._views import Values
 
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from dualutils.port._diagnosis import activations, attention, norms, training, windows
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
-from dualutils.port._matching import alignment
-from dualutils.port._matching.matcher import Matcher, Step
-from dualutils.port._matching.outcome import Outcome
-from dualutils.port._matching.problem import tolerance_after
 from dualutils.port._recipes import WeightMap
 from dualutils.port._report import Finding
+from dualutils.port._search import alignment
+from dualutils.port._search.matcher import Matcher, Step
+from dualutils.port._search.outcome import Outcome
+from dualutils.port._search.problem import tolerance_after
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.graph import LAYOUT_OPS, Node, ancestors
 from dualutils.port._tracing.torch_model import TorchModel

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from dualutils.port._matching.matcher import Matcher
-from dualutils.port._matching.outcome import Outcome
 from dualutils.port._report import Finding
+from dualutils.port._search.matcher import Matcher
+from dualutils.port._search.outcome import Outcome
 from dualutils.port._tracing.flax_model import FlaxModel
 from dualutils.port._tracing.torch_model import TorchModel
 

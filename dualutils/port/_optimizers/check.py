@@ -15,11 +15,11 @@ import torch
 from dualutils._core import trees
 from dualutils.port import _weights
 from dualutils.port._containers import Names
-from dualutils.port._matching.alignment import relative_error
 from dualutils.port._optimizers import groups, moments
 from dualutils.port._optimizers.groups import Parameter
 from dualutils.port._recipes import WeightMap
 from dualutils.port._report import Finding, Report
+from dualutils.port._search.alignment import relative_error
 from dualutils.port._views import Values
 
 _TOLERANCE = 2e-4  # optax takes 1 - 0.999 in float32, which is off by 5e-5.

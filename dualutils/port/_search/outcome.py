@@ -9,10 +9,10 @@ from torch import nn
 
 from dualutils.port import _recipes
 from dualutils.port._hints import Hints
-from dualutils.port._matching.bare_weights import arrangements
-from dualutils.port._matching.matcher import Matcher
-from dualutils.port._matching.problem import Problem
 from dualutils.port._recipes import Piece, WeightMap
+from dualutils.port._search.bare_weights import arrangements
+from dualutils.port._search.matcher import Matcher
+from dualutils.port._search.problem import Problem
 from dualutils.port._tracing.flax_model import FlaxModel
 from dualutils.port._tracing.torch_model import TorchModel
 from dualutils.port._views import Shape, View

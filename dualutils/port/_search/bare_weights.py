@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dualutils.port._matching.assignment import NOTHING, Claim, Option
-from dualutils.port._matching.kernels import claim_columns
+from dualutils.port._search.assignment import NOTHING, Claim, Option
+from dualutils.port._search.kernels import claim_columns
 from dualutils.port._tracing.graph import Graph, Node, Use
 from dualutils.port._views import Indices, View
 

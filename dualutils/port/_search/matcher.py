@@ -15,12 +15,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dualutils.port._matching import alignment, kernels, softmax
-from dualutils.port._matching.assignment import NOTHING, Assignment, Choice, Claim, Option
-from dualutils.port._matching.bare_weights import BareWeights, Context, name_likeness
-from dualutils.port._matching.calls import Fit, TorchCalls
-from dualutils.port._matching.problem import Problem
-from dualutils.port._matching.search import Search
+from dualutils.port._search import alignment, kernels, softmax
+from dualutils.port._search.assignment import NOTHING, Assignment, Choice, Claim, Option
+from dualutils.port._search.bare_weights import BareWeights, Context, name_likeness
+from dualutils.port._search.calls import Fit, TorchCalls
+from dualutils.port._search.problem import Problem
+from dualutils.port._search.revision import Revision
 from dualutils.port._tracing.graph import Node, Site, Use, ancestors
 from dualutils.port._views import Values, View
 
@@ -99,8 +99,8 @@ class Matcher:
 
     def undetermined(self) -> list[Choice]:
         """Choices that had rivals, and on which nothing that was checked depends."""
-        search = Search(self.assignment, self._open, [], lambda: 0.0, 0.0)
-        return [choice for choice in self._open if search.rivals(choice)]
+        revision = Revision(self.assignment, self._open, [], lambda: 0.0, 0.0)
+        return [choice for choice in self._open if revision.rivals(choice)]
 
     def partner_of(self, step: Step) -> Site | None:
         """Of the calls with a site's input, the one that gave it its kernel."""
@@ -147,18 +147,18 @@ class Matcher:
         nodes = set(region)
         sources = functools.reduce(operator.or_, (node.sources for node in region), 0)
         active = [c for c in self._open if c.sites & sources or not nodes.isdisjoint(c.leaves)]
-        search = Search(self.assignment, self._open, active, error, problem.tolerance)
-        step = Step(site, search.error, region=region)
+        revision = Revision(self.assignment, self._open, active, error, problem.tolerance)
+        step = Step(site, revision.error, region=region)
         if step.error > problem.tolerance:
             shapes = tuple(choice.targets[0].shape for choice in active)
             is_worthwhile = self._failed_reorderings[shapes] < _MOST_FAILED_REORDERINGS
-            step.error = search.improve(reorder=is_worthwhile and problem.is_gross(step.error))
+            step.error = revision.improve(reorder=is_worthwhile and problem.is_gross(step.error))
             if step.error > problem.tolerance and (test := self._logit_test(region, theirs)):
-                step.error = search.insist(test)
+                step.error = revision.insist(test)
             self._failed_reorderings[shapes] += problem.is_gross(step.error)
         for choice in active:
-            rivals = search.equally_good(choice) if step.error <= problem.tolerance else []
-            if not rivals or search.matters(choice):
+            rivals = revision.equally_good(choice) if step.error <= problem.tolerance else []
+            if not rivals or revision.matters(choice):
                 step.closed.append(choice)
                 step.forks |= {choice: rivals} if rivals else {}
         return step

@@ -4,8 +4,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
-from dualutils.port._matching import kernels
-from dualutils.port._matching.assignment import NOTHING, Assignment, Choice, Option
+from dualutils.port._search import kernels
+from dualutils.port._search.assignment import NOTHING, Assignment, Choice, Option
 
 Pins = dict[Choice, Option]
 
@@ -14,7 +14,7 @@ _MOST_MOVES = 64
 _MOST_RIVALS = 7
 
 
-class Search:
+class Revision:
     """Varies the `active` choices. Other `open` ones give way if their option is wanted.
 
     `error()` compares the value under test with torch's, for the options now taken.

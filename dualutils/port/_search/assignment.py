@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dualutils.port import _recipes
-from dualutils.port._matching.replay import Replay
 from dualutils.port._recipes import Piece, Reader
+from dualutils.port._search.replay import Replay
 from dualutils.port._tracing.graph import Graph, Node
 from dualutils.port._views import Indices, Values, View
 

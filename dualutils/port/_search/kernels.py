@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dualutils.port._matching.assignment import Claim, Option
+from dualutils.port._search.assignment import Claim, Option
 from dualutils.port._tracing.graph import Site
 from dualutils.port._views import Indices, View
 

@@ -7,9 +7,9 @@ they join, when the choices that caused it have long been closed.
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
-from dualutils.port._matching.assignment import Choice, Claim, Option
-from dualutils.port._matching.matcher import Matcher, Step
-from dualutils.port._matching.problem import Problem
+from dualutils.port._search.assignment import Choice, Claim, Option
+from dualutils.port._search.matcher import Matcher, Step
+from dualutils.port._search.problem import Problem
 from dualutils.port._tracing.graph import ancestors
 
 _MOST_FORKS = 8

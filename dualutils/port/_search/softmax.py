@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dualutils.port._matching.alignment import relative_error
+from dualutils.port._search.alignment import relative_error
 from dualutils.port._tracing.graph import Node
 from dualutils.port._views import Values
 

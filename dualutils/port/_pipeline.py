@@ -20,13 +20,13 @@ from dualutils.port import _recipes
 from dualutils.port._diagnosis import leftovers, training
 from dualutils.port._diagnosis.findings import diagnose
 from dualutils.port._hints import Hints, read_hints
-from dualutils.port._matching import alignment
-from dualutils.port._matching.forks import solve
-from dualutils.port._matching.matcher import Matcher
-from dualutils.port._matching.outcome import Outcome, conclude
-from dualutils.port._matching.problem import Problem
 from dualutils.port._recipes import WeightMap
 from dualutils.port._report import Finding, Report, with_shapes
+from dualutils.port._search import alignment
+from dualutils.port._search.forks import solve
+from dualutils.port._search.matcher import Matcher
+from dualutils.port._search.outcome import Outcome, conclude
+from dualutils.port._search.problem import Problem
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.torch_model import TorchModel
 from dualutils.port._views import Values

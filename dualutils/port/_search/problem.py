@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dualutils.port._matching import alignment
 from dualutils.port._recipes import Reader
+from dualutils.port._search import alignment
 from dualutils.port._tracing.graph import Graph, Node
 from dualutils.port._views import Values
 

@@ -49,7 +49,7 @@ def match(
             return different numbers of arrays.
     """
     try:
-        from dualutils.port._pairing import pair_models
+        from dualutils.port._pipeline import pair_models
         from dualutils.port._tracing.flax_model import FlaxModel
         from dualutils.port._tracing.torch_model import TorchModel
     except ModuleNotFoundError as error:

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualutils.port._matching import alignment
-from dualutils.port._matching.alignment import Layout
-from dualutils.port._matching.assignment import Assignment
-from dualutils.port._matching.problem import Problem
+from dualutils.port._search import alignment
+from dualutils.port._search.alignment import Layout
+from dualutils.port._search.assignment import Assignment
+from dualutils.port._search.problem import Problem
 from dualutils.port._tracing.graph import Node, Site
 from dualutils.port._views import Shape, Values
 
