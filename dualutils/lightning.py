@@ -43,7 +43,7 @@ class EMACallback(pl.Callback):
         self,
         ema: float | Average | None = None,
         *,
-        buffers: Literal["copy", "average"] = "copy",
+        buffers: Literal["copy", "average"] | None = None,
         device: torch.device | str | None = None,
         trainable_only: bool = False,
     ) -> None:

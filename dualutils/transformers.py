@@ -48,7 +48,7 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
         self,
         ema: float | Average | None = None,
         *,
-        buffers: Literal["copy", "average"] = "copy",
+        buffers: Literal["copy", "average"] | None = None,
         device: torch.device | str | None = None,
         trainable_only: bool = False,
     ) -> None:

@@ -32,7 +32,7 @@ def _blend(averages: list[Array], targets: list[Array], weight: Any, due: Any) -
             target = stop_gradient(target).astype(average.dtype)
         if kind(average) in ("float", "complex"):
             moved = average + jnp.asarray(weight, average.dtype) * (target - average)
-            target = jnp.where(weight == 1, target, moved)
+            target = jnp.where(weight == 1, target, jnp.where(jnp.isinf(average), average, moved))
         # Not `cond`: on a GPU the host would wait for its predicate.
         return copy(target) if due is None else jnp.where(due, target, average)
 

@@ -19,6 +19,14 @@ def read_counter(counter: Any, like: Any) -> int:
     return int(counter)
 
 
+def _gap(average: Any, target: Any) -> Any:
+    try:
+        with np.errstate(invalid="raise"):  # Finds inf - inf with no pass of its own.
+            return target - average
+    except FloatingPointError:
+        return np.where(np.isinf(average), 0, target - average)
+
+
 @np.errstate(all="ignore")
 def blend(
     averages: Sequence[Any], targets: Sequence[Any], weight: Any, due: Any, donate: bool
@@ -27,7 +35,7 @@ def blend(
     if due:
         for average, target in zip(results, targets, strict=True):
             if weight != 1 and kind(average) in ("float", "complex"):
-                average += float(weight) * (target.astype(average.dtype, copy=False) - average)
+                average += float(weight) * _gap(average, target.astype(average.dtype, copy=False))
             else:
                 average[...] = target
     return results

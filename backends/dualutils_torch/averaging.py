@@ -11,6 +11,7 @@ from dualutils_torch.arrays import adopt
 __all__ = ["blend", "counter", "read_counter"]
 
 _WIDENED_AT_ONCE = 2**26  # 256 MB, which takes far longer to move than to launch.
+_LERPS = "_dualutils_lerps"  # Noted on an average: whether `lerp` suits it.
 
 
 def counter(value: Any) -> Tensor:
@@ -26,7 +27,7 @@ def read_counter(counter: Tensor, like: Tensor | None) -> int | None:
     if like is not None and like.is_cuda and _is_capturing():
         raise RuntimeError(
             "this average changes with the step, which a CUDA graph would freeze; update it "
-            "outside the captured region. Only an EMA of one constant decay can be captured"
+            "outside the captured region, or use one constant decay, such as EMA(0.9999)"
         )
     return int(counter)
 
@@ -47,19 +48,42 @@ def blend(
         for average, target in zip(results, targets, strict=True):
             moved = target.to(average.device, average.dtype)
             if _is_averaged(average):
-                moved = _traced_lerp(average, moved, weight)
+                moved = _lerp(average, moved, weight)
             average.copy_(moved if due is True else torch.where(due, moved, average))
-    elif due:
+        return results
+    if not donate:
+        for result, average, target in zip(results, averages, targets, strict=True):
+            setattr(result, _LERPS, _lerps(average, target))
+    if due:
         for group in group_pairs(results, targets):
             blend_group(*group, float(weight))
     return results
 
 
-def _traced_lerp(average: Tensor, target: Tensor, weight: float | Tensor) -> Tensor:
-    if not isinstance(weight, Tensor):
-        return target if weight == 1 else average + weight * (target - average)
-    weight = weight.to(average.dtype)
-    return torch.where(weight == 1, target, average + weight * (target - average))
+def _lerp(average: Tensor, target: Tensor, weight: float | Tensor) -> Tensor:
+    if not isinstance(weight, Tensor) and weight == 1:
+        return target
+    if isinstance(weight, Tensor):
+        weight = weight.to(average.dtype)
+    moved = average + weight * (target - average)
+    if average.is_sparse:
+        return moved.coalesce()
+    moved = torch.where(average.isinf(), average, moved)
+    return torch.where(weight == 1, target, moved) if isinstance(weight, Tensor) else moved
+
+
+def _lerps(average: Tensor, target: Tensor) -> bool:
+    """torch's `lerp` refuses sparse tensors, and makes NaN of a mask's -inf. This looks once."""
+    known: bool | None = getattr(average, _LERPS, None)
+    if known is None:
+        if torch._C._are_functorch_transforms_active() or (average.is_cuda and _is_capturing()):
+            return False
+        shards = [x.to_local() if hasattr(x, "to_local") else x for x in (average, target)]
+        known = all(
+            x.is_meta or (x.layout == torch.strided and not x.isinf().any()) for x in shards
+        )
+        setattr(average, _LERPS, known)
+    return known
 
 
 def _is_averaged(x: Tensor) -> bool:
@@ -74,7 +98,7 @@ def group_pairs(
     for average, target in zip(averages, targets, strict=True):
         sharded = getattr(average, "device_mesh", None)
         key = (sharded, average.device, average.dtype, target.device, target.dtype)
-        group = groups.setdefault(key, ([], []))
+        group = groups.setdefault((*key, _lerps(average, target)), ([], []))
         group[0].append(average)
         group[1].append(target)
     return list(groups.values())
@@ -89,6 +113,9 @@ def blend_group(averages: list[Tensor], targets: list[Tensor], weight: float) ->
             average.copy_(target)
     elif is_copy:
         torch._foreach_copy_(averages, targets)
+    elif not getattr(first, _LERPS, False):
+        for average, target in zip(averages, targets, strict=True):
+            average.copy_(_lerp(average, target.to(first.device, first.dtype), weight))
     elif (first.dtype, first.device) == (targets[0].dtype, targets[0].device):
         torch._foreach_lerp_(averages, targets, weight)
     elif first.device == targets[0].device and not first.is_cpu:

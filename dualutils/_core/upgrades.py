@@ -29,3 +29,12 @@ def find(stored: Collection[Any], wanted: Collection[Any]) -> Iterator[tuple[str
             prefix = key.removesuffix(upgrade.old[0])
             if key not in wanted and prefix + upgrade.new in wanted:
                 yield prefix, upgrade
+
+
+def has_first_defaults(step: Any) -> bool:
+    """Whether this is the step of a `ModelEMA` or a `track_ema` that 0.2.0 or earlier started.
+
+    Those go on under the defaults of their time. They count in int32, and later ones in int64 on
+    torch and uint32 on JAX: a new field would keep Orbax and the like from restoring them.
+    """
+    return str(getattr(step, "dtype", "")).removeprefix("torch.") == "int32"

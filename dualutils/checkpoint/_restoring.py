@@ -28,6 +28,10 @@ from dualutils.checkpoint._decoding import (
 from dualutils.checkpoint._encoding import plain_static_fields
 from dualutils.checkpoint._sources import Source
 
+# The keys of an average's state dict, NamedTuple or NNX state.
+_AVERAGES = {"average", "averages", "module", "_trainable"}
+_STEPS, _FURTHER_AVERAGES = {"step", "_step"}, {"others", "state", "_extra"}
+
 
 class Restorer:
     """Places each array of `like` once it is read, so a GPU's tree is never whole on the host."""
@@ -36,6 +40,7 @@ class Restorer:
         self._source, self._backend = source, backend
         self._storage_if_installed = functools.cache(storage_if_installed)
         self._read_ahead: dict[str, NDArray[Any]] = {}
+        self._first_averages: set[trees.Path] = set()  # See `upgrades.has_first_defaults`.
 
     def restore(self, saved: Tree, like: Tree = None, path: trees.Path = ()) -> Tree:
         if like is None:
@@ -60,6 +65,10 @@ class Restorer:
     ) -> Tree:
         keys, templates, rebuild = opened
         children = trees.added_defaults(like) | self._upgraded(self._children(saved, path), keys)
+        if _is_first_average(children, dict(zip(keys, templates, strict=True))):
+            self._first_averages |= {(*path, key) for key in _STEPS | _FURTHER_AVERAGES}
+        elif type(like) is dict and self._in_first_average(path) and like.keys() > children.keys():
+            return self.restore(saved, {k: x for k, x in like.items() if k in children}, path)
         # An older file has no static fields, so each that is missing stays as it is in `like`.
         static = {
             name: _in_class_of(pattern, self._fill(children.pop(name)))
@@ -77,6 +86,9 @@ class Restorer:
         if static:
             restored = trees.with_fields(restored, static)
         return self._with_versions(restored, saved)
+
+    def _in_first_average(self, path: trees.Path) -> bool:
+        return any(path[: len(start)] == start for start in self._first_averages)
 
     def _upgraded(self, children: dict[Any, Tree], keys: list[Any]) -> dict[Any, Tree]:
         """`children`, with today's fields in the place of those that an earlier release stored."""
@@ -138,6 +150,8 @@ class Restorer:
         dtype, shape, key_impl = hooks.describe(like)
         values = None
         if isinstance(saved, StoredArray):
+            if upgrades.has_first_defaults(saved) and self._in_first_average(path):
+                dtype = saved.dtype
             if saved.shape == shape and key_impl in (None, saved.key_impl):
                 values = _cast_exactly(self._read(saved), dtype)
         elif isinstance(saved, np.ndarray) and saved.shape == shape:
@@ -153,6 +167,17 @@ class Restorer:
             f"{trees.describe('like', path)} is {wanted}, but {self._source.name} holds {found} "
             "there. A None in like takes that part as it was saved"
         )
+
+
+def _is_first_average(saved: dict[Any, Tree], like: dict[Any, Tree]) -> bool:
+    """Such a state keeps its step's dtype, and its further averages hold no buffers."""
+    steps = _STEPS & saved.keys() & like.keys() if _AVERAGES & like.keys() else ()
+    return any(
+        upgrades.has_first_defaults(old) and not upgrades.has_first_defaults(new)
+        for key in steps
+        for old in _arrays_in(saved[key])
+        for new in trees.flatten(like[key]).values()
+    )
 
 
 def _in_class_of(like: Any, value: Any) -> Any:

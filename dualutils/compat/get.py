@@ -2,7 +2,7 @@
 
 import logging
 import sys
-import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 import dualutils as du
 from dualutils._core import trees, validation
-from dualutils._core.backends import backend_of
+from dualutils._core.backends import backend_of, load_backend
 from dualutils._core.files import StrPath
 from dualutils._core.types import Array
 from dualutils.compat import _imports, _torch
@@ -32,7 +32,9 @@ __all__ += _imports.names()
 _GRID_SIDE = 16
 _INCEPTION_BATCH = 50
 # Rounding stops an average short of its target. Beyond this share of its value, that is a fault.
-_TOLERATED_GAP = 0.1
+_TOLERATED_GAP = 0.01
+# For each `ema_model`, wider copies of the parameters whose own dtype would stall.
+_wide_averages: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def __getattr__(name: str) -> object:
@@ -58,29 +60,43 @@ def create_logger(logging_dir: StrPath | None = None) -> logging.Logger:
 def update_ema(ema_model: Any, model: Any, decay: float = 0.9999) -> None:
     """Move an average's parameters toward a model's, in place. Buffers stay as they are.
 
+    Where their dtype is too coarse to move, a wider copy is kept for as long as `ema_model` lives.
+
     Args:
         ema_model: The torch module that holds the average.
         model: The module being trained, which may be wrapped by DDP or `torch.compile`.
         decay: The share of the average that is kept.
     """
-    torch, ema = _torch.import_torch(), du.ema.EMA(decay)
+    torch, weight = _torch.import_torch(), 1 - validation.number("decay", decay, 0, 1)
     averages, params = _torch.parameters(ema_model), _torch.parameters(model)
-    trees.require_same_paths("model", trees.flatten(params), "ema_model", trees.flatten(averages))
+    trees.require_same_shapes("model", trees.flatten(params), "ema_model", trees.flatten(averages))
     names = {id(average): name for name, average in averages.items()}.values()  # Tied ones once.
-    averages, params = (
-        {name: each[name].detach() for name in names} for each in (averages, params)
+    wide = _wide_averages.setdefault(ema_model, {})
+    with torch.no_grad():
+        moving = {name: _widened(averages[name], wide, name, weight) for name in names}
+        load_backend("torch").blend(
+            [*moving.values()], [params[n] for n in names], weight, True, True
+        )
+        for name, average in moving.items():
+            if average is not averages[name]:
+                averages[name].copy_(average)
+
+
+def _widened(average: Any, wide: dict[str, Any], name: str, weight: float) -> Any:
+    torch = _torch.import_torch()
+    if not average.is_floating_point() or weight == 0:
+        return average
+    dtypes = (average.dtype, torch.float32)
+    dtype = next(
+        (x for x in dtypes if torch.finfo(x).eps / 2 < weight * _TOLERATED_GAP), torch.float64
     )
-    for dtype in {average.dtype for average in averages.values() if average.is_floating_point()}:
-        if 0 < (1 - decay) * _TOLERATED_GAP < torch.finfo(dtype).eps / 2:
-            warnings.warn(
-                f"ema_model is {dtype}, which is too coarse to move at decay={decay}. "
-                "Keep it in a wider dtype; the model itself may stay as it is",
-                stacklevel=2,
-            )
-    moved = ema.update(du.ema.EMAState(averages, 0), params, donate=True).average
-    for name, average in averages.items():
-        if moved[name] is not average:  # It was widened for the update.
-            average.copy_(moved[name])
+    if dtype == average.dtype:
+        return average
+    kept = wide.get(name)
+    if kept is None or (kept.dtype, kept.device) != (dtype, average.device):
+        kept = wide[name] = average.to(dtype)
+    # What the program has written since, as by `load_state_dict`, counts.
+    return kept.copy_(torch.where(kept.to(average.dtype) == average, kept, average))
 
 
 def requires_grad(model: Any, flag: bool = True) -> None:
@@ -123,7 +139,8 @@ def sample_image(
         cond: Whether to pass it random classes, below `args.num_classes`.
     """
     images = _sample(args, model, device, [_GRID_SIDE**2], set_train, cond)
-    du.generative.save_image_grid(images, image_path, columns=_GRID_SIDE, layout="NCHW")
+    pixels = du.generative.to_uint8(images)
+    du.generative.save_image_grid(pixels, image_path, columns=_GRID_SIDE, layout="NCHW")
 
 
 def num_to_groups(num: int, divisor: int) -> list[int]:
@@ -228,5 +245,8 @@ def compute_fid_is(args: Any, all_images: Iterable[Array], rank: int) -> tuple[f
         return output.features
 
     found = generative.statistics(batches(), extractor=extract, layout="NCHW", progress=rank == 0)
-    score = generative.inception_score(np.concatenate(probabilities))
+    rows = np.concatenate(probabilities)
+    score, mixed = generative.inception_score(rows, shuffle=False), generative.inception_score(rows)
+    if mixed.mean - score.mean > 2 * mixed.std:  # The original's figure, unless order spoils it.
+        score = mixed
     return generative.frechet_distance(found, reference), score.mean

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from dualutils._core import trees, validation
+from dualutils._core import trees, upgrades, validation
 from dualutils._core.backends import backend_of, is_array
 from dualutils._core.files import StrPath
 from dualutils._core.types import Array, Tree
 from dualutils.ema import _snapshots
 from dualutils.ema._average import EMA
 from dualutils.ema._base import ScheduledAverage
-from dualutils.ema._power import PostHocEMA
+from dualutils.ema._power import PostHocEMA, PowerEMA
 
 
 class Average(Protocol):
@@ -27,14 +27,23 @@ class Average(Protocol):
         """The `state` after one more optimiser step, which gave the weights `params`."""
 
 
-def as_settings(ema: float | Average) -> Any:
-    """The adapters take a decay or an average."""
+def as_settings(ema: float | Average | None, step: Any = None) -> Any:
+    """The adapters take a decay, an average, or None for the default of the state at `step`."""
+    if ema is None:
+        return EMA(0.9999) if upgrades.has_first_defaults(step) else PowerEMA()
     is_average = all(callable(getattr(ema, name, None)) for name in ("init", "update"))
     if is_average and not isinstance(ema, type):
         return ema
     if not isinstance(ema, (int, float)) and not is_array(ema):
         raise TypeError(f"ema must be a decay, or an average such as PowerEMA(), got {ema!r}")
     return EMA(validation.number("ema", ema, 0, 1))
+
+
+def as_buffers(buffers: str | None, step: Any = None) -> str:
+    """The argument as given, or the default of the state at `step`."""
+    if buffers is None:
+        return "copy" if upgrades.has_first_defaults(step) else "statistics"
+    return validation.choice("buffers", buffers, ("copy", "average"))
 
 
 def is_scheduled(settings: Any) -> bool:
@@ -54,7 +63,8 @@ class Parts(NamedTuple):
 def take_apart(settings: Any, state: Any, step: Array, inputs: Sequence[Array]) -> Parts:
     """`step` serves for a user's own state. That is made to share no array with `inputs`."""
     if isinstance(settings, ScheduledAverage) and type(state) is settings._state_type():
-        return Parts(*settings._open(state))
+        averages, own = settings._open(state)
+        return Parts(averages, backend_of(step).xp.astype(own, step.dtype))
     if not hasattr(state, "average") or trees.open_node(state) is None:
         raise TypeError(
             f"the state of {type(settings).__name__} must be a NamedTuple or a dataclass with an "
@@ -70,7 +80,7 @@ def take_apart(settings: Any, state: Any, step: Array, inputs: Sequence[Array]) 
 
 def put_together(settings: Any, parts: Parts) -> Any:
     if parts.rest is None:
-        return settings._state(parts.averages, parts.step)
+        return settings._state(parts.averages, backend_of(parts.step).counter(parts.step))
     return _with_average(parts.rest, parts.averages[0])
 
 

@@ -123,7 +123,7 @@ class SWA(ScheduledAverage[SWAState]):
 
     Args:
         start: This many calls at first copy the weights, and do not count in the mean.
-        every: Count only each nth call since `start`.
+        every: Count only each nth call since `start`. Until the first, it copies the weights.
 
     >>> swa = SWA(start=1)
     >>> state = swa.init(0.0)
@@ -155,4 +155,4 @@ class SWA(ScheduledAverage[SWAState]):
 def _equal_move(backend: Backend, step: Array, every: int, start: int) -> Move:
     calls = step + 1 - start
     weight = backend.xp.where(calls > every, every / widest(backend, calls), 1.0)
-    return Move([weight], (calls <= 0) | (calls % every == 0))
+    return Move([weight], (calls < every) | (calls % every == 0))

@@ -5,7 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from dualutils._core import trees, validation
 from dualutils._core.backends import framework_of, load_backend
-from dualutils._core.dispatch import decide, require_device
+from dualutils._core.dispatch import decide, formula, require_device
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Tree
 
@@ -13,6 +13,9 @@ State = TypeVar("State")
 
 # float32 rounds away a move below 6e-8 of the average, so this weight leaves a gap of 1%.
 _SMALLEST_WEIGHT = 6e-6
+_THINNED_WEIGHT = 1e-4
+# Two Fibonacci numbers, the first a prime: the calls that they pick fall in with no cycle.
+_PERIOD, _STRIDE = 28657, 17711
 
 
 class Move(NamedTuple):
@@ -41,7 +44,6 @@ class ScheduledAverage(Generic[State]):
         like = natives[0][1] if natives else None
         arrays = [_as_array(backend, "params", path, x, like) for path, x in leaves.items()]
         copies = [[start_average(backend, x) for x in arrays] for _ in range(self._count())]
-        self._check_constant_weight(backend, copies[0])
         return self._state([trees.refill(params, copy) for copy in copies], backend.counter(0))
 
     def update(self, state: State, params: Tree, *, donate: bool = False) -> State:
@@ -71,30 +73,20 @@ class ScheduledAverage(Generic[State]):
     def _move(self, backend: Backend, step: Array, averages: Sequence[Array]) -> Move:
         """The move after `step` earlier calls, in Python numbers where `step` is free to read."""
         weight = self._constant_weight()
-        if weight is not None and self.every == 1:
+        may_stall = weight is None or 0 < weight < _SMALLEST_WEIGHT
+        may_stall = may_stall and any(x.dtype == backend.xp.float32 for x in averages)
+        if weight is not None and self.every == 1 and not may_stall:
             return Move([weight], True)
         count = backend.read_counter(step, averages[0] if averages else None)
         if count is None:
-            return self._move_at(backend, step, backend)
+            step = backend.counter(step)
+            weights, due = self._move_at(backend, step, backend)
+            return Move(_thin(backend, weights, step, self.every) if may_stall else weights, due)
         host = load_backend("numpy")
         weights, due = self._move_at(host, host.counter(count), backend)
-        move = Move([float(weight) for weight in weights], bool(due))
-        if move.due and weight is None:
-            self._warn_if_stuck(backend, min(move.weights), averages)
-        return move
-
-    def _check_constant_weight(self, backend: Backend, averages: Sequence[Array]) -> None:
-        if (weight := self._constant_weight()) is not None:
-            self._warn_if_stuck(backend, weight, averages)
-
-    def _warn_if_stuck(self, backend: Backend, weight: float, averages: Sequence[Array]) -> None:
-        if 0 < weight < _SMALLEST_WEIGHT and any(x.dtype == backend.xp.float32 for x in averages):
-            validation.warn_once(
-                ("stuck average", repr(self)),
-                f"{self!r} moves by {weight:.1e} of the gap, so in float32 it stops up to "
-                f"{6e-8 / weight:.0%} short of the weights. Raise every=, such as to "
-                f"every={self.every * round(1e-4 / weight)}, for fewer and larger moves",
-            )
+        if may_stall and min(weights) < _SMALLEST_WEIGHT:
+            weights = _thin(host, weights, host.counter(count), self.every)
+        return Move([float(weight) for weight in weights], bool(due))
 
     def _count(self) -> int:
         """How many averages the state holds."""
@@ -119,6 +111,19 @@ class ScheduledAverage(Generic[State]):
         """Undo `_state`."""
         validation.require_state("state", state, self._state_type())
         return [state.average], state.step
+
+
+@formula()
+def _thin(backend: Backend, weights: Sequence[Array], step: Array, every: int) -> list[Array]:
+    """Turn moves that float32 would round away into fewer, larger ones of the same sum."""
+    xp, place = backend.xp, step // every % _PERIOD * _STRIDE % _PERIOD
+
+    def thin(weight: Array) -> Array:
+        moves = xp.floor(weight * (_PERIOD / _THINNED_WEIGHT)) + 1  # In each period.
+        larger = xp.where(place < moves, weight * _PERIOD / moves, 0.0)
+        return xp.where(weight < _SMALLEST_WEIGHT, larger, weight)
+
+    return [thin(weight) for weight in weights]
 
 
 def start_average(backend: Backend, x: Array) -> Array:

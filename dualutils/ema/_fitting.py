@@ -57,7 +57,7 @@ def fit(
     coefficients = np.zeros((count, len(steps), kept._count()))
     missed, distance = np.zeros(count), np.zeros(count)
     # Of snapshots with no move between them, which are equal, the first stands for all.
-    moves = [0, *[s // kept.every for s in steps]]
+    moves = [0, *[s // kept.every + min(s, kept.every) for s in steps]]
     used = [i for i in range(len(steps)) if i == 0 or moves[i + 1] > moves[i]]
     earlier = np.ones(count)  # The share of each target that lies before the intervals done.
     for before, index in reversed(list(itertools.pairwise([None, *used]))):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dualutils._core import validation
+from dualutils._core.arrays import read_step
 from dualutils._core.dispatch import formula
 from dualutils._core.files import StrPath
 from dualutils._core.protocol import Backend
@@ -40,7 +41,7 @@ class PowerEMA(ScheduledAverage[PowerEMAState]):
     Args:
         sigma_rel: The standard deviation of that weighting, as a share of the run. It sets gamma,
             and is at most 0.2886, the equal mean.
-        every: Move only on each nth call.
+        every: Move only on each nth call. The calls before the first of those copy the weights.
 
     >>> ema = PowerEMA()
     >>> ema.update(ema.init({"weight": 0.0}), {"weight": 1.0}).average
@@ -118,26 +119,34 @@ class PostHocEMA(ScheduledAverage[PostHocEMAState]):
         *,
         dtype: Any = None,
         collective: bool = False,
+        resumed_at: int | Array | None = None,
     ) -> Path:
         """Add the averages to a folder of snapshots, atomically.
 
-        Snapshots of later steps belong to a run that has been rewound. They are moved to a
-        subfolder, with a warning.
+        Snapshots of this step and later belong to a run that has been rewound, or to an earlier
+        trial. They are moved to a subfolder, with a warning.
 
         Args:
             state: What `update` returned.
             directory: The folder, which holds one run's snapshots. It is made if need be.
             dtype: A floating-point type to store them in, such as "float16". By default their own.
             collective: Every process calls this, shards are gathered, and the main one writes.
+            resumed_at: For this process's first snapshot, the step that it started from; 0 for a
+                new run. Whatever the folder holds of later steps is moved too.
 
         Returns:
             The new file.
 
         Raises:
-            ValueError: If the folder holds snapshots of other settings or other shapes.
+            ValueError: If the folder holds snapshots of other settings or other shapes, or if
+                without `resumed_at` this step lies between two of theirs.
         """
         averages, step = self._open(state)
-        contents = _snapshots.Contents(self.sigma_rels, self.every, averages, step)
+        # A new run owns no snapshot, not even one of step 0.
+        own_until = None if resumed_at is None else read_step("resumed_at", resumed_at) or -1
+        contents = _snapshots.Contents(
+            self.sigma_rels, self.every, averages, step, resumed_at=own_until
+        )
         return _snapshots.write(directory, contents, dtype, collective)
 
     def _count(self) -> int:
@@ -177,4 +186,5 @@ def _power_move(backend: Backend, step: Array, gammas: list[float], every: int) 
     xp, t = backend.xp, step + 1
     # At the first move the logarithm is -inf, and the weight exactly 1.
     log_ratio = xp.log1p(-xp.where(t > every, every / widest(backend, t), 1.0))
-    return Move([-xp.expm1((gamma + 1) * log_ratio) for gamma in gammas], t % every == 0)
+    weights = [-xp.expm1((gamma + 1) * log_ratio) for gamma in gammas]
+    return Move(weights, (t < every) | (t % every == 0))

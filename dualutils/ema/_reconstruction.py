@@ -1,6 +1,5 @@
 """Making any average after training, from a folder of snapshots."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dualutils import checkpoint
-from dualutils._core import trees
+from dualutils._core import trees, validation
 from dualutils._core.arrays import read_step
 from dualutils._core.backends import installed_backends, load_backend
 from dualutils._core.files import StrPath, as_path
@@ -34,11 +33,11 @@ def reconstruct(
     *,
     step: int | Array | None = None,
     like: Tree = None,
+    approximate: bool = False,
 ) -> Tree:
     """The weights that another average would have held, from the snapshots of a `PostHocEMA`.
 
-    It holds one model for each target, and one tensor. It warns if the snapshots are too far
-    apart to express a target, if their dtype is too coarse for it, or if one is missing.
+    It holds one model for each target, and one tensor.
 
     Args:
         directory: The folder that `snapshot` wrote to.
@@ -49,6 +48,7 @@ def reconstruct(
         like: A tree of the same paths and shapes, whose containers, framework, dtypes, devices
             and sharding the result takes. Without it the result is on the host, in the framework
             that took the last snapshot if that is installed, and otherwise in NumPy.
+        approximate: Give the nearest fit even to a target that the snapshots cannot express.
 
     Returns:
         A tree like the state's `average`, or a list of them for a list of targets. Leaves that are
@@ -56,7 +56,8 @@ def reconstruct(
 
     Raises:
         FileNotFoundError: If the folder holds no snapshot.
-        ValueError: If a snapshot is damaged or from another run, or `step` is after the last.
+        ValueError: If a snapshot is damaged or from another run, `step` is after the last, or
+            the snapshots are too far apart or too coarse for a target.
 
     >>> import tempfile
     >>> ema = PostHocEMA()
@@ -74,8 +75,12 @@ def reconstruct(
     given: Any = target if is_list else [target]
     targets = [_as_target(x) for x in given]
     steps = _snapshots.list_steps(folder)
+    if step is None:
+        _snapshots.require_no_later_copy(folder, max(steps, default=-1))
     if not steps:
-        raise FileNotFoundError(f"{folder} holds no snapshot")
+        raise FileNotFoundError(
+            f"{folder} holds no snapshot; pass the folder of the snapshot_STEP.safetensors files"
+        )
     step = steps[-1] if step is None else read_step("step", step)
     if step > steps[-1]:
         missing = _snapshots.file_for(folder, step)
@@ -89,8 +94,9 @@ def reconstruct(
     framework = _framework(like, last.framework)
     kept = PostHocEMA(last.sigma_rels, every=last.every)
     fits = _fitting.fit(kept, steps, targets, step, load_backend(framework))
-    for settings, fit in zip(targets, fits, strict=True):
-        _warn_if_poor(settings, fit, headers)
+    if not validation.flag("approximate", approximate):
+        for settings, fit in zip(targets, fits, strict=True):
+            _require_close(settings, fit, headers)
     files = [_snapshots.file_for(folder, step) for step in steps]
     results = _add_up(files, np.stack([fit.coefficients for fit in fits]), like, framework)
     return results if is_list else results[0]
@@ -114,13 +120,12 @@ def _framework(like: Tree, saved: str) -> str:
     return next(map(owner_of, trees.flatten(like).values()), None) or "numpy"
 
 
-def _warn_if_poor(target: Any, fit: _fitting.Fit, headers: list[_snapshots.Header]) -> None:
+def _require_close(target: Any, fit: _fitting.Fit, headers: list[_snapshots.Header]) -> None:
     if fit.error > _WORST_FIT:
-        warnings.warn(
+        raise ValueError(
             f"the snapshots cannot express {target!r}: expect an error of {fit.error:.0%} of its "
             "distance from the raw weights. Take snapshots more often, and one before the first "
-            "update if the target remembers the initial weights",
-            stacklevel=3,
+            "update if the target remembers the initial weights; or pass approximate=True"
         )
     spacings = np.array([_snapshots.epsilon(header.dtype) for header in headers])
     # Each move between two snapshots was rounded too, to float32 or better.
@@ -128,11 +133,10 @@ def _warn_if_poor(target: Any, fit: _fitting.Fit, headers: list[_snapshots.Heade
     drift = np.minimum(spacings, _snapshots.epsilon("float32")) * np.sqrt(moves) / 2
     rounding = np.linalg.norm(fit.coefficients * np.maximum(spacings, drift)[:, None])
     if rounding > max(_WORST_ROUNDING, 2 * spacings.max()):
-        warnings.warn(
+        raise ValueError(
             f"{headers[spacings.argmax()].dtype} snapshots are too coarse for {target!r}, which "
             f"magnifies their rounding {rounding / spacings.max():.0f} times. Keep a "
-            "sigma_rel nearer to the target, or use a wider dtype",
-            stacklevel=3,
+            "sigma_rel nearer to the target, or use a wider dtype; or pass approximate=True"
         )
 
 
@@ -151,10 +155,14 @@ def _add_up(
                 structure, last_names = outline if like is None else like, names
                 if like is not None:
                     trees.require_same_paths("like", patterns, "the snapshot", names)
-            for path, name in names.items():
-                for index in range(coefficients.shape[2]):
-                    if (part := _snapshots.part_name(index, name)) in parts:
-                        _add(sums, path, parts[part], coefficients[:, position, index], patterns)
+                fitted = [path for path in names if _snapshots.part_name(0, names[path]) in parts]
+            for path in fitted:
+                for index, factors in enumerate(coefficients[:, position].T):
+                    part = _snapshots.part_name(index, names[path])
+                    # A buffer is among the copied until the run starts to average it.
+                    values = parts[part] if part in parts else parts[_snapshots.COPIED][names[path]]
+                    _add(sums, path, values, factors, patterns)
+                    del values
 
     # Only the saving framework can rebuild a PRNG key without a pattern.
     with checkpoint.open_parts(files[-1], backend=None if like is None else "numpy") as parts:

@@ -35,7 +35,7 @@ class Contents(NamedTuple):
     averages: list[Tree]  # Only the first need hold the leaves that are copied.
     step: Array
     copied: frozenset[trees.Path] = frozenset()  # Floats that are not averaged: a model's buffers.
-    resumed_at: int | None = None  # Snapshots after this step are not this run's.
+    resumed_at: int | None = None  # Later snapshots are not this run's. -1 for a new one.
 
 
 class Header(NamedTuple):
@@ -59,6 +59,19 @@ def file_for(folder: Path, step: int) -> Path:
 def list_steps(folder: Path) -> list[int]:
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     return sorted(int(match[1]) for name in names if (match := _FILE_NAME.fullmatch(name)))
+
+
+def require_no_later_copy(folder: Path, last: int) -> None:
+    """A transfer that broke off, or a cloud drive, leaves a snapshot under another name."""
+    for path in sorted(folder.iterdir() if folder.is_dir() else []):
+        match = _FILE_NAME.search(path.name)
+        # A Mac's `._` file outlives its snapshot, and a `.tmp` is being written by training.
+        is_harmless = path.name.startswith("._") or path.suffix == ".tmp"
+        if match and int(match[1]) > last and not is_harmless:
+            raise ValueError(
+                f"{path} stands for a later snapshot than any in the folder. Finish copying it, "
+                f"as {match[0]}, or pass step= for an earlier one"
+            )
 
 
 def part_name(index: int, name: str) -> str:
@@ -146,6 +159,12 @@ def _narrow(path: trees.Path, x: Array, dtype: Any) -> Array:
 def _link(folder: Path, header: Header, resumed_at: int | None) -> Header:
     """Make `header` the successor of the last snapshot that belongs to its history."""
     steps = list_steps(folder)
+    is_between = steps and steps[0] < header.step < steps[-1] and header.step not in steps
+    if is_between and resumed_at is None:
+        raise ValueError(
+            f"{folder} holds snapshots before and after step {header.step}, which may be another "
+            "run's. Use a new folder, or pass resumed_at=, the step that this run started from"
+        )
     last_own = header.step - 1 if resumed_at is None else min(resumed_at, header.step - 1)
     for step in reversed([step for step in steps if step <= last_own]):
         try:
@@ -161,7 +180,7 @@ def _link(folder: Path, header: Header, resumed_at: int | None) -> Header:
         header = header._replace(run=previous.run, previous=(step, previous.id))
         break
     abandoned = [step for step in steps if step > last_own]
-    if abandoned and abandoned != [header.step]:
+    if abandoned and (abandoned != [header.step] or resumed_at == -1):
         _set_aside(folder, abandoned)
     return header
 
@@ -172,8 +191,8 @@ def _set_aside(folder: Path, steps: list[int]) -> None:
     for step in reversed(steps):  # Latest first, so that a crash leaves an unbroken history.
         file_for(folder, step).rename(file_for(aside, step))
     warn(
-        f"the run has gone back before step {steps[0]}, so the snapshots of steps {steps[0]} to "
-        f"{steps[-1]} were moved to {aside}. Delete that folder if you do not need them"
+        f"this run is new, or has gone back, so the snapshots of steps {steps[0]} to {steps[-1]} "
+        f"were moved to {aside}. Delete that folder if you do not need them"
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 import dualutils_jax as backend
-from dualutils._core import trees, validation
+from dualutils._core import trees, upgrades, validation
 from dualutils._core.arrays import convert
 from dualutils._core.files import StrPath
 from dualutils.ema import Average, PostHocEMA, _adapting
@@ -37,9 +37,10 @@ class ModelEMA(nnx.Module):
     Pass this object to `nnx.jit` like any module.
 
     Args:
-        model: The model. Its `Param`s are averaged, and all else is copied, RNG state included.
-        ema: A decay, or an average such as `du.ema.PowerEMA()`.
-        buffers: "average" also averages `BatchStat`s, apart from spectral norm's unit vectors.
+        model: The model. Its `Param`s and `BatchStat`s are averaged, apart from spectral norm's
+            unit vectors. All else is copied, RNG state included.
+        ema: An average, or the decay of an `EMA`. By default `du.ema.PowerEMA()`.
+        buffers: "copy" copies the `BatchStat`s, which are otherwise averaged.
         trainable_only: Keep nothing for frozen `Param`s. Pass the filter that the optimiser has as
             `wrt`, or True for `nnx.LoRAParam`.
 
@@ -60,15 +61,14 @@ class ModelEMA(nnx.Module):
     def __init__(
         self,
         model: nnx.Module,
-        ema: float | Average = 0.9999,
+        ema: float | Average | None = None,
         *,
-        buffers: Literal["copy", "average"] = "copy",
+        buffers: Literal["copy", "average"] | None = None,
         trainable_only: Any = False,
     ) -> None:
         validation.require_type("model", model, nnx.Module)
-        self._settings = settings = _adapting.as_settings(ema)
-        average_buffers = validation.choice("buffers", buffers, ("copy", "average")) == "average"
-        self._averaged_types = (nnx.Param, nnx.BatchStat) if average_buffers else (nnx.Param,)
+        self._settings = None if ema is None else _adapting.as_settings(ema)
+        self._averaged_types = None if buffers is None else _types(_adapting.as_buffers(buffers))
         self._is_applied = False
         self._unit_vectors = _variables.spectral_norm_vectors(model)
         self._saved_scratch = frozenset(names_of(model, SCRATCH))
@@ -86,22 +86,26 @@ class ModelEMA(nnx.Module):
         else:
             self.module = holder
 
-        state, ours, names = self._read()
-        first, step = {name: ours[name] for name in names}, backend.counter(0)
-        if _adapting.is_scheduled(settings):
-            settings._check_constant_weight(backend, list(first.values()))
-            others = [convert(first, "jax") for _ in range(settings._count() - 1)]
-            parts = Parts([first, *others], step)
-        else:
-            parts = _adapting.take_apart(settings, settings.init(first), step, [*first.values()])
-        self._step = UtilityState(step)
+        self._step = UtilityState(jnp.zeros((), jnp.uint32))
+        state, ours, _ = self._read()
+        parts = self._begin(get_value(self._step))
         if len(parts.averages) > 1 or parts.rest is not None:
             self._extra = UtilityState(())
-        if isinstance(settings, PostHocEMA):
+        if isinstance(self._settings, PostHocEMA):
             # Snapshots after this step are another history's. As state, it survives `nnx.update`.
             self._own_until = UtilityState(backend.counter(-1))
             self._last_snapshot = _LastSnapshot()
         self._store(state, ours, parts)
+
+    def _begin(self, step: Any) -> Parts:
+        """Start from the holder's arrays, under the defaults that go with `step`."""
+        settings, (_, ours, names) = _adapting.as_settings(self._settings, step), self._read(step)
+        first = {name: ours[name] for name in names}
+        if _adapting.is_scheduled(settings):
+            return Parts(
+                [first, *[convert(first, "jax") for _ in range(settings._count() - 1)]], step
+            )
+        return _adapting.take_apart(settings, settings.init(first), step, [*first.values()])
 
     if not TYPE_CHECKING:
 
@@ -130,11 +134,12 @@ class ModelEMA(nnx.Module):
     def _holder(self) -> Any:
         return self._trainable if self._frozen else self.module
 
-    def _read(self) -> tuple[Any, dict[str, Any], list[str]]:
+    def _read(self, step: Any = None) -> tuple[Any, dict[str, Any], list[str]]:
         """The average's NNX state, its arrays by name, and the names that are averaged."""
         state = nnx.state(self._holder)
         ours = by_name(state)
-        marks = _variables.instances(state, self._averaged_types)
+        default = _adapting.as_buffers(None, get_value(self._step) if step is None else step)
+        marks = _variables.instances(state, self._averaged_types or _types(default))
         names = [n for n, mark in zip(ours, marks, strict=True) if mark]
         return state, ours, [name for name in names if not name.startswith(self._unit_vectors)]
 
@@ -180,12 +185,12 @@ class ModelEMA(nnx.Module):
         others, rest = self._extras()
         parts = Parts([{name: ours[name] for name in names}, *others], get_value(self._step), rest)
         due: Any = True
-        if _adapting.is_scheduled(self._settings):
-            weights, due = self._settings._move(backend, parts.step, [ours[n] for n in names])
+        if _adapting.is_scheduled(settings := _adapting.as_settings(self._settings, parts.step)):
+            weights, due = settings._move(backend, parts.step, [ours[n] for n in names])
             pairs = zip(parts.averages, weights, strict=True)
             parts = Parts([_blend(x, theirs, w, due) for x, w in pairs], parts.step + 1)
         else:
-            parts = _adapting.update_parts(self._settings, parts, {n: theirs[n] for n in names})
+            parts = _adapting.update_parts(settings, parts, {n: theirs[n] for n in names})
             # A copy, since the result may be one of the model's arrays, or of the state's.
             first = {n: backend.copy(cast_like(parts.averages[0][n], ours[n])) for n in names}
             parts = parts._replace(averages=[first, *parts.averages[1:]])
@@ -253,19 +258,16 @@ class ModelEMA(nnx.Module):
         state = self._saved()
         state["copied"] = state["average"].keys() - self._read()[2]
         last = vars(self).get("_last_snapshot", _LastSnapshot())
-        noted = own_until = int(get_value(self._own_until)) if "_own_until" in vars(self) else -1
-        if noted == last.before != last.step and last.taker.get() is not self:
-            own_until = last.step
-            validation.warn_once(
-                "snapshot of a copy",
-                f"a copy of this ModelEMA took the snapshot of step {last.step}, and this state "
-                "does not know of it. It is kept: move it out if the run was rewound. Otherwise go "
-                "on with nnx.state(ema) after each snapshot, or a run that resumes from the NNX "
-                "state will set its snapshots aside",
+        noted = int(get_value(self._own_until)) if "_own_until" in vars(self) else -1
+        is_unaware = noted == last.before != last.step and last.taker.get() is not self
+        if is_unaware and int(state["step"]) > last.step:
+            raise ValueError(
+                f"a copy of this ModelEMA took the snapshot of step {last.step}, which this state "
+                "does not know. Go on with nnx.state(ema) of the copy after each snapshot; or, to "
+                "rewind, use load_state_dict"
             )
-        path = _adapting.snapshot_model(
-            self._settings, state, own_until, directory, dtype, collective
-        )
+        settings = _adapting.as_settings(self._settings)
+        path = _adapting.snapshot_model(settings, state, noted, directory, dtype, collective)
         last.taker, last.before, last.step = _variables.LiveModel(self), noted, int(state["step"])
         self._note_own_until(last.step)
         return path
@@ -302,17 +304,26 @@ class ModelEMA(nnx.Module):
         Args:
             state: What `state_dict` returned.
         """
-        own = self._saved()
+        own, rest = self._saved(), self._extras()[1]
+        is_first = upgrades.has_first_defaults(trees.flatten(state).get(("step",)))
+        if is_first != upgrades.has_first_defaults(own["step"]):
+            own["step"] = own["step"].astype(jnp.int32 if is_first else jnp.uint32)
+            (_, *others), _, rest = self._begin(own["step"])
+            own |= _adapting.extra_entries(others, rest)
         given = trees.flatten(convert(state, "jax"))
         trees.require_same_shapes("state", given, "this ModelEMA", trees.flatten(own))
         own.pop("state", None)
         new = trees.map_leaves(lambda path, x: place_like(given[path], x), own)
-        rest = _adapting.restore_rest(self._extras()[1], given, place_like)
+        rest = _adapting.restore_rest(rest, given, place_like)
         averages = [new["average"], *new.get("others", ())]
         self._store(*self._read()[:2], Parts(averages, new["step"], rest))
         if "_own_until" in vars(self):
             self._note_own_until(int(new["step"]))
             self._last_snapshot.before = None
+
+
+def _types(buffers: str) -> tuple[type, ...]:
+    return (nnx.Param,) if buffers == "copy" else (nnx.Param, nnx.BatchStat)
 
 
 def _blend(averages: dict[str, Any], targets: dict[str, Any], weight: Any, due: Any) -> Any:

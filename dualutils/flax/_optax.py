@@ -1,23 +1,32 @@
 """An average of the weights, kept inside an optax optimiser's state."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from dualutils._core.types import Tree
 from dualutils.ema import Average
-from dualutils.ema._adapting import as_settings
+from dualutils.ema._adapting import as_settings, is_scheduled
 from dualutils.flax._versions import OptState, get_value, is_variable
 
+_CHAINS = (
+    optax.chain(optax.identity()).update.__code__,
+    optax.named_chain(("only", optax.identity())).update.__code__,
+)
 
-def track_ema(ema: float | Average = 0.9999) -> optax.GradientTransformation:
+
+def track_ema(ema: float | Average | None = None) -> optax.GradientTransformation:
     """Average the weights as they will be after each update. Put it last in `optax.chain`.
 
+    After `optax.MultiSteps` or `optax.apply_every`, it moves only when they let a step through.
+
     Args:
-        ema: A decay, or an average such as `du.ema.PowerEMA()`.
+        ema: An average, or the decay of an `EMA`. By default `du.ema.PowerEMA()`.
 
     Returns:
         A transformation that leaves the updates as they are, and needs `params`.
@@ -31,13 +40,61 @@ def track_ema(ema: float | Average = 0.9999) -> optax.GradientTransformation:
     """
     settings = as_settings(ema)
 
+    def init(params: Tree) -> Any:
+        state = settings.init(params)
+        return (
+            state._replace(step=state.step.astype(jnp.uint32)) if is_scheduled(settings) else state
+        )
+
+    def move(state: Any, params: Tree) -> Any:
+        # No donation: wrappers such as apply_if_finite and MultiSteps read the old state again.
+        if not is_scheduled(settings):
+            return settings.update(state, params)
+        own = as_settings(ema, state.step)
+        weights, step = own.update(own._state_type()(*state), params)
+        return type(state)(weights, step.astype(state.step.dtype))
+
     def update(updates: Tree, state: Any, params: Tree = None) -> tuple[Tree, Any]:
         if params is None:
             raise ValueError("track_ema needs the weights: call update(gradients, state, params)")
-        # No donation: wrappers such as apply_if_finite and MultiSteps read the old state again.
-        return updates, settings.update(state, optax.apply_updates(params, updates))
+        stepped = _earlier_steps()
+        moved = move(state, optax.apply_updates(params, updates))
+        for due in stepped:
+            moved = jax.tree.map(lambda x, old, due=due: jnp.where(due, x, old), moved, state)
+        return updates, moved
 
-    return optax.GradientTransformation(settings.init, update)
+    return optax.GradientTransformation(init, update)
+
+
+def _earlier_steps() -> list[Any]:
+    """For each accumulator before the caller in its chains, whether that let a step through.
+
+    optax tells a transformation nothing of its neighbours, so this reads the chains' frames.
+    """
+    stepped, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code in _CHAINS:
+            old, new = [_members(frame.f_locals[name]) for name in ("state", "new_state")]
+            if any(not _is_state(x) for x in old[len(new) + 1 :]):
+                raise ValueError(
+                    "track_ema must come last in optax.chain: it adds the updates to the weights, "
+                    "and here a later transformation still changes them"
+                )
+            pairs = [jax.tree.leaves(x, is_leaf=_accumulates) for x in (old[: len(new)], new)]
+            for before, after in zip(*[filter(_accumulates, x) for x in pairs], strict=True):
+                is_multi = isinstance(after, optax.MultiStepsState)
+                stepped.append(
+                    after.gradient_step != before.gradient_step if is_multi else after.count == 0
+                )
+    return stepped
+
+
+def _members(chain: Any) -> list[Any]:
+    return list(chain.values() if isinstance(chain, Mapping) else chain)
+
+
+def _accumulates(state: Any) -> bool:
+    return isinstance(state, (optax.MultiStepsState, optax.ApplyEvery))
 
 
 def ema_params(opt_state: Any) -> Tree:

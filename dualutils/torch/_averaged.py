@@ -1,5 +1,6 @@
 """The tensors of a `ModelEMA`, and how they are kept in step with a model that changes."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 import dualutils_torch as backend
 from dualutils._core import trees, validation
 from dualutils.ema._base import start_average
-from dualutils.torch import _cloning, _weights
+from dualutils.torch import _cloning, _modes, _weights
 from dualutils.torch._weights import Slot
 from dualutils_torch import averaging
 
@@ -37,6 +38,7 @@ class Plan(NamedTuple):
     averaged: list[tuple[int, Pairs]]  # Each with the index of its average.
     copied: list[Pairs]
     frozen: list[Tensor]
+    reactive: list[nn.Module]  # In the average's module.
     samples: list[tuple[Tensor, torch.device, torch.dtype]]
 
     def still_fits(self) -> bool:
@@ -51,15 +53,18 @@ class Plan(NamedTuple):
 class AveragedTensors:
     """The base of `ModelEMA`. Its attributes' names are in pickles."""
 
+    _averaged: set[str]
+
     # The defaults of what the first release's pickles lack.
     _frozen: frozenset[str] = frozenset()
     _others: Sequence[dict[str, Tensor]] = ()  # Further averages, of the names in `_averaged`.
     _rest: Any = None  # The rest of a user's own state.
     _refusal: str | None = None  # Why `_module` holds the tensors, but cannot run.
+    _folds = False  # If `eval` changes the weights, `_module` stays in training mode.
+    _shown: nn.Module | None = None  # What `module` gave, until the average changes.
+    _was_shown = False
 
-    def __init__(
-        self, model: nn.Module, average_buffers: bool, device: Any, trainable_only: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, device: Any, trainable_only: bool) -> None:
         self._device = device
         self._plan: Plan | None = None
         _weights.reshard(model)
@@ -70,18 +75,44 @@ class AveragedTensors:
             self._frozen = frozenset(n for n, x in parameters.items() if not x.requires_grad)
             if len(self._frozen) == len(parameters):
                 raise ValueError("trainable_only is set, but no parameter of model requires grad")
-        self._averaged = {
-            name
-            for name, slot in slots.items()
-            if slot.is_parameter or (average_buffers and slot.has_a_mean)
-        } - self._frozen
         unique = {id(slot.tensor): (name, slot) for name, slot in slots.items()}
-        starts = {
-            key: slot.tensor if name in self._frozen else self._start(slot)
-            for key, (name, slot) in unique.items()
+        self._folds = _modes.folds(model)
+        with _modes.training(model) if self._folds else contextlib.nullcontext():
+            starts = {
+                key: slot.tensor if name in self._frozen else self._start(slot)
+                for key, (name, slot) in unique.items()
+            }
+            self._module, self._refusal = _cloning.clone_or_skeleton(model, starts)
+        if not self._folds:
+            self._module.eval()
+        elif self._frozen:
+            self._refusal = "this model's `eval` would change the frozen weights that it shares"
+
+    def _names_to_average(self, buffers: str) -> set[str]:
+        def is_wanted(slot: Slot) -> bool:
+            return buffers == "average" or (buffers == "statistics" and slot.is_statistic)
+
+        slots = self._slots().items()
+        return {
+            n for n, slot in slots if slot.is_parameter or (is_wanted(slot) and slot.has_a_mean)
         }
-        self._module, self._refusal = _cloning.clone_or_skeleton(model, starts)
-        self._module.eval()
+
+    def _show(self) -> nn.Module:
+        """The module in evaluation mode, with nothing left that it derived from older weights."""
+        if self._shown is None and self._folds:
+            self._shown = _cloning.clone_or_skeleton(self._module, {})[0]
+            self._shown.eval()
+        elif self._shown is None:
+            with _modes.training(self._module):
+                self._shown, self._was_shown = self._module, True
+        return self._shown
+
+    def _drop_caches(self, reactive: Sequence[nn.Module]) -> None:
+        """Call it when the average has changed, since users may hold on to `module`."""
+        self._shown = None
+        for module in filter(_modes.holds_a_cache, reactive) if self._was_shown else ():
+            with _modes.training(module):
+                pass
 
     def _start(self, slot: Slot) -> Tensor:
         average = start_average(backend, slot.tensor.detach().to(device=self._device))
@@ -117,23 +148,18 @@ class AveragedTensors:
             averaged,
             averaging.group_pairs(*pairing.copied),
             frozen,
+            _modes.reactive_modules(self._module),
             [(x, x.device, x.dtype) for x in ends],
         )
         return self._plan
 
     def _share_frozen(self, theirs: dict[str, Slot]) -> list[Tensor]:
-        """Point `module` at the model's frozen parameters, and return those still frozen."""
+        """Point `module` at the model's frozen parameters, and return them."""
         for name, slot in _weights.slots(self._module).items():
             if name in self._frozen:
                 live: Any = theirs[name].tensor
                 slot.owner._parameters[slot.key] = live
-                if live.requires_grad:
-                    validation.warn_once(
-                        ("unfrozen", id(self)),
-                        f"{name} was frozen when ModelEMA(trainable_only=True) was built, so it "
-                        "is not averaged. Build the ModelEMA again, or without trainable_only",
-                    )
-        return [x for name in self._frozen if not (x := theirs[name].tensor).requires_grad]
+        return [theirs[name].tensor for name in self._frozen]
 
     def _follow_devices(self, theirs: dict[str, Slot]) -> None:
         ours = self._slots()
@@ -178,6 +204,11 @@ class AveragedTensors:
         seen = set()
         for name, source in theirs.items():
             if name in self._frozen:
+                if source.tensor.requires_grad:
+                    raise ValueError(
+                        f"{name} was frozen when this average began with trainable_only=True, and "
+                        "now trains. Leave that argument out, or begin a new average"
+                    )
                 continue
             slot = ours.get(name)
             if slot is None or slot.tensor.shape != source.tensor.shape or slot.is_read_only:
@@ -220,7 +251,7 @@ class AveragedTensors:
 
     def __getstate__(self) -> dict[str, Any]:
         # The plan points into the live model, which a copy or a pickle must not take along.
-        return {**vars(self), "_plan": None}
+        return {**vars(self), "_plan": None, "_shown": None}
 
 
 def _batches(pairing: Pairing) -> list[slice]:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 import dualutils_torch as backend
 from dualutils import distributed
-from dualutils._core import trees, validation
+from dualutils._core import trees, upgrades, validation
 from dualutils._core.arrays import convert
 from dualutils._core.files import StrPath
 from dualutils.ema import Average, _adapting
 from dualutils.ema._adapting import Parts
-from dualutils.torch import _weights
-from dualutils.torch._averaged import AveragedTensors, Pairing
+from dualutils.torch import _modes, _weights
+from dualutils.torch._averaged import AveragedTensors, Pairing, Plan
 from dualutils_torch import averaging, storage
 
 
@@ -25,8 +25,9 @@ class ModelEMA(AveragedTensors):
 
     Args:
         model: The model, which may be wrapped in DDP or `torch.compile`, or sharded by FSDP2.
-        ema: A decay, or an average such as `du.ema.PowerEMA()`.
-        buffers: "copy" takes the model's buffers. "average" averages those that are finite
+        ema: An average, or the decay of an `EMA`. By default `du.ema.PowerEMA()`.
+        buffers: By default the running statistics of norms are averaged, and other buffers are
+            copied. "copy" copies them all. "average" averages all that are dense and finite
             floats, apart from spectral norm's unit vectors.
         device: Where to keep the average, such as "cpu". By default it follows the model.
         trainable_only: Keep nothing for parameters that do not require grad now, as with LoRA.
@@ -42,48 +43,52 @@ class ModelEMA(AveragedTensors):
     """
 
     _resumed_at: int | None = None
+    _given: tuple[Any, str | None] | None = None  # `ema` and `buffers`. Older pickles lack it.
 
     def __init__(
         self,
         model: nn.Module,
-        ema: float | Average = 0.9999,
+        ema: float | Average | None = None,
         *,
-        buffers: Literal["copy", "average"] = "copy",
+        buffers: Literal["copy", "average"] | None = None,
         device: torch.device | str | None = None,
         trainable_only: bool = False,
     ) -> None:
         validation.require_type("model", model, nn.Module)
-        self._settings = settings = _adapting.as_settings(ema)
-        average_buffers = validation.choice("buffers", buffers, ("copy", "average")) == "average"
-        trainable_only = validation.flag("trainable_only", trainable_only)
-        super().__init__(model, average_buffers, device, trainable_only)
-        self._step = backend.counter(0)
-        self._is_applied = False
+        super().__init__(model, device, validation.flag("trainable_only", trainable_only))
+        self._given, self._is_applied, self._resumed_at = (ema, buffers), False, -1
+        self._begin(torch.zeros((), dtype=torch.int64, device="cpu"))
 
-        pairing = self._pair(model)
-        first = _by_name(pairing.names, pairing.averages[0])
+    def _begin(self, step: Tensor) -> None:
+        """Start from the tensors of `_module`, under the defaults that go with `step`."""
+        assert self._given is not None
+        self._settings = settings = _adapting.as_settings(self._given[0], step)
+        self._averaged = self._names_to_average(_adapting.as_buffers(self._given[1], step))
+        self._step, self._others, self._rest, self._plan = step, [], None, None
+        slots = {name: slot for name, slot in self._slots().items() if name in self._averaged}
+        tied = {id(slot.tensor): name for name, slot in reversed(slots.items())}
+        first = {n: s.tensor.detach() for n, s in slots.items() if tied[id(s.tensor)] == n}
         if _adapting.is_scheduled(settings):
-            settings._check_constant_weight(backend, pairing.averages[0])
             others = [_cloned(first) for _ in range(settings._count() - 1)]
         else:
-            state = settings.init(first)
-            parts = _adapting.take_apart(settings, state, self._step, list(first.values()))
+            parts = _adapting.take_apart(settings, settings.init(first), step, [*first.values()])
             others, self._step, self._rest = parts.averages[1:], parts.step, parts.rest
             _copy_by_name(first, parts.averages[0])
-        tied = {id(x): name for name, x in zip(pairing.names, pairing.averages[0], strict=True)}
-        slots = {n: s for n, s in self._slots().items() if n in self._averaged}
         self._others = [{n: x[tied[id(s.tensor)]] for n, s in slots.items()} for x in others]
 
     @property
     def module(self) -> nn.Module:
-        """A copy of the model, in evaluation mode, that always holds the average.
+        """A copy of the model, in evaluation mode, that holds the average.
+
+        If `eval` changes the model's weights, as when it folds an adapter in, this is a new copy
+        after each update. Otherwise it is always the same module.
 
         Raises:
             TypeError: If the model cannot be copied, as under FSDP. Use `applied` then.
         """
         if self._refusal is not None:
             raise TypeError(f"{self._refusal}; evaluate in `with ema.applied(model):`")
-        return self._module
+        return self._show()
 
     def update(self, model: nn.Module) -> None:
         """Move the average toward the model.
@@ -93,6 +98,10 @@ class ModelEMA(AveragedTensors):
         """
         if self._is_applied:
             raise RuntimeError("update was called inside applied(), where the model is the average")
+        if self._folds and not model.training:
+            with _modes.training(model):
+                self.update(model)
+            return
         with torch.no_grad():
             if torch.compiler.is_compiling():
                 self._require_same_parameters(_weights.slots(model))
@@ -100,19 +109,23 @@ class ModelEMA(AveragedTensors):
             else:
                 plan = self._plan_for(model)
                 pairing = plan.pairing
-            if not _adapting.is_scheduled(self._settings):
+            if _adapting.is_scheduled(self._settings):
+                self._run_schedule(plan, pairing)
+            else:
                 self._run_own_update(pairing)
-                return
-            weights, due = self._settings._move(backend, self._step, pairing.averages[0])
-            if plan is None:
-                for averages, weight in zip(pairing.averages, weights, strict=True):
-                    backend.blend(averages, pairing.sources, weight, due, True)
-                backend.blend(*pairing.copied, 1.0, due, True)
-            elif due:
-                for index, group in plan.averaged:
-                    averaging.blend_group(*group, weights[index])
-                for group in plan.copied:
-                    averaging.blend_group(*group, 1)
+            self._drop_caches(() if plan is None else plan.reactive)
+
+    def _run_schedule(self, plan: Plan | None, pairing: Pairing) -> None:
+        weights, due = self._settings._move(backend, self._step, pairing.averages[0])
+        if plan is None:
+            for averages, weight in zip(pairing.averages, weights, strict=True):
+                backend.blend(averages, pairing.sources, weight, due, True)
+            backend.blend(*pairing.copied, 1.0, due, True)
+        elif due:
+            for index, group in plan.averaged:
+                averaging.blend_group(*group, weights[index])
+            for group in plan.copied:
+                averaging.blend_group(*group, 1)
         self._step = self._step + 1
 
     def _run_own_update(self, pairing: Pairing) -> None:
@@ -132,25 +145,32 @@ class ModelEMA(AveragedTensors):
         """Put the average into the model for a `with` block, then restore its tensors exactly.
 
         Args:
-            model: The model, which the block receives. Its mode is left as it is.
+            model: The model, which the block receives. It keeps the mode that the block gives it,
+                unless that mode changes its weights.
             average: Arrays by name to put in instead, such as `du.ema.reconstruct` gives.
         """
         slots, values = self._values_for(model, average)
         # A buffer of another size is a cache that has grown since the last update.
         fitting = [(slots[n], x) for n, x in values.items() if x.shape == slots[n].tensor.shape]
+        slots = _weights.slots(model) if self._folds else slots  # It may fold into frozen weights.
         unique = {id(slot.tensor): slot for slot in slots.values()}
-        originals = {
-            key: slot.tensor if slot.is_read_only else backend.copy(slot.tensor)
-            for key, slot in unique.items()
+        copies = {
+            k: s.tensor if s.is_read_only else backend.copy(s.tensor) for k, s in unique.items()
         }
-        was_applied, self._is_applied = self._is_applied, True
+        originals = [(slot, copies[id(slot.tensor)]) for slot in slots.values()]
+        modes, was_applied, self._is_applied = _modes.modes_of(model), self._is_applied, True
         try:
-            _weights.write(fitting)
+            with _modes.training(model):
+                _weights.write(fitting)
             yield model
         finally:
-            _weights.reshard(model)
-            _weights.write([(slot, originals[id(slot.tensor)]) for slot in slots.values()])
             self._is_applied = was_applied
+            _weights.reshard(model)
+            with _modes.training(model):
+                _weights.write(originals)
+            if self._folds:  # Folding again would round, so it goes back to the mode it had.
+                _modes.set_modes(modes)
+                _weights.write(originals)
 
     def copy_to(self, model: nn.Module, average: Mapping[str, Any] | None = None) -> None:
         """Overwrite a model's weights and buffers with the average, as before exporting it.
@@ -160,13 +180,9 @@ class ModelEMA(AveragedTensors):
             average: Arrays by name to write instead, such as `du.ema.reconstruct` gives.
         """
         slots, values = self._values_for(model, average)
-        _weights.write(
-            [
-                (slots[name], x)
-                for name, x in values.items()
-                if slots[name].is_saved or x.shape == slots[name].tensor.shape
-            ]
-        )
+        pairs = [(slots[name], x) for name, x in values.items()]
+        with _modes.training(model):
+            _weights.write([(s, x) for s, x in pairs if s.is_saved or x.shape == s.tensor.shape])
 
     def _values_for(
         self, model: nn.Module, average: Mapping[str, Any] | None
@@ -251,23 +267,35 @@ class ModelEMA(AveragedTensors):
             state: What `state_dict` returned. Buffers take the saved sizes.
         """
         given = trees.flatten(convert(state, "torch", copy=False))
+        dtype = torch.int32 if upgrades.has_first_defaults(given.get(("step",))) else torch.int64
+        before = dict(vars(self))
+        try:
+            if dtype != self._step.dtype and self._given is not None:
+                self._begin(self._step.to(dtype))
+            self._require_fit(given)
+        except Exception:
+            vars(self).update(before)
+            raise
+        self._fit_buffers({path[1]: x for path, x in given.items() if path[0] == "average"})
+        for path, own in trees.flatten(self.state_dict()).items():
+            if path[0] in ("average", "others"):
+                own.copy_(_shard_like(given[path], own))
+        self._rest = _adapting.restore_rest(self._rest, given, _restored)
+        self._step = backend.counter(given["step",]).to(dtype, copy=True)
+        self._resumed_at = int(self._step)
+        self._drop_caches(_modes.reactive_modules(self._module))
+
+    def _require_fit(self, given: dict[trees.Path, Any]) -> None:
         resizable = {name for name, slot in self._slots().items() if not slot.is_parameter}
         expected = {
             path: given.get(path, x) if path[0] != "step" and path[-1] in resizable else x
             for path, x in trees.flatten(self.state_dict()).items()
         }
         trees.require_same_shapes("state", given, "this ModelEMA", expected)
-        self._fit_buffers({path[1]: x for path, x in given.items() if path[0] == "average"})
-        for path, own in trees.flatten(self.state_dict()).items():
-            if path[0] in ("average", "others"):
-                own.copy_(_shard_like(given[path], own))
-        self._rest = _adapting.restore_rest(self._rest, given, _restored)
-        self._step = backend.counter(given["step",]).clone()
-        self._resumed_at = int(self._step)
 
 
 def _by_name(names: list[str], tensors: list[Tensor]) -> dict[str, Tensor]:
-    return {name: x.detach() for name, x in zip(names, tensors, strict=True)}
+    return {n: x.detach() if x.requires_grad else x for n, x in zip(names, tensors, strict=True)}
 
 
 def _cloned(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

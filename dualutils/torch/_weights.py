@@ -13,6 +13,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from dualutils._core import validation
+from dualutils.torch._stateful import StatefulModule
 
 _WRAPPED_IN = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -50,8 +51,15 @@ class Slot:
             self.key in (f"{hook.name}_u", f"{hook.name}_v") for hook in hooks
         ):
             return False
-        # A mask of -inf has none either: inf - inf is NaN.
-        return bool(self.tensor.isfinite().all())
+        # Nor has a mask of -inf, or a graph's sparse matrix.
+        x = self.tensor
+        return x.layout == torch.strided and (x.is_meta or bool(x.isfinite().all()))
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether this buffer is a norm's running statistic, like Flax's `BatchStat`."""
+        is_ours = isinstance(self.owner, StatefulModule)
+        return self.key.startswith(("running_", "moving_")) and self.is_saved and not is_ours
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -106,12 +106,18 @@ def test_a_float32_average_follows_a_bfloat16_model(recwarn):
     assert len(recwarn) == 0
 
 
-def test_a_coarse_average_moves_if_it_can_and_warns_if_not(recwarn):
-    ema = tied(1.0, torch.bfloat16)
-    utils.update_ema(ema, tied(2.0), 0.5)
-    assert (ema[0].weight.item(), len(recwarn)) == (1.5, 0)
-    with pytest.warns(UserWarning, match="bfloat16, which is too coarse"):
-        utils.update_ema(ema, tied(2.0))
+@pytest.mark.parametrize(
+    ("dtype", "decay", "target"), [(torch.bfloat16, 0.9999, 2), (torch.float32, 0.999999, 1.02)]
+)
+def test_a_coarse_average_moves_and_can_be_overwritten(dtype, decay, target):
+    ema, model = tied(1.0, dtype), tied(target, dtype)
+    for _ in range(3000):
+        utils.update_ema(ema, model, decay)
+    expected = target + (1 - target) * decay**3000
+    assert ema[0].weight.item() == pytest.approx(expected, abs=torch.finfo(dtype).eps)
+    ema.load_state_dict(tied(5.0, dtype).state_dict())
+    utils.update_ema(ema, model, decay)
+    assert ema[0].weight.item() == pytest.approx(5)
 
 
 def test_models_that_do_not_match_are_named():
@@ -178,6 +184,17 @@ def test_compute_fid_is(eager, tmp_path, monkeypatch):
     splits = np.split(probabilities, 10)
     divergences = [scipy.stats.entropy(p, p.mean(0), axis=1).mean() for p in splits]
     assert score == pytest.approx(np.exp(divergences).mean())
+
+
+def test_compute_fid_is_of_images_in_class_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(du.generative, "Inception", StandInInception)
+    images = (2 * np.eye(3) - 1).repeat(300, axis=0)[..., None, None] * np.ones((2, 2))
+    args = make_args(stat_path=tmp_path / "real.npz")
+    np.savez(args.stat_path, mu=np.zeros(3), sigma=np.eye(3))
+    _, probabilities = StandInInception()(du.generative.to_uint8(images), "NCHW")
+    whole = np.exp(scipy.stats.entropy(probabilities, probabilities.mean(0), axis=1).mean())
+    assert whole > 2
+    assert utils.compute_fid_is(args, [images], 1)[1] == pytest.approx(whole, rel=0.02)
 
 
 def test_compute_fid_is_refuses_nan_pixels(eager, tmp_path, monkeypatch):

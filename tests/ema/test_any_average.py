@@ -133,7 +133,7 @@ def test_model_ema_follows_the_average_across_a_resume(side, ema, tmp_path):
     second.load_state_dict(du.checkpoint.load(tmp_path / "ema"))
     for each in (first, second):
         train(side, each, VALUES[3:])
-        assert side.read(each.module) == (pytest.approx(expected(ema)), VALUES[-1])
+        assert side.read(each.module) == pytest.approx([expected(ema)] * 2)
     assert_identical(second.state_dict(), first.state_dict())
     assert int(second.state_dict()["step"]) == len(VALUES)
 
@@ -169,7 +169,7 @@ def test_a_length_is_chosen_afterwards(side, tmp_path):
             ema.snapshot(tmp_path)
     average = du.ema.reconstruct(tmp_path, 0.07)
     assert_close(average, direct.state_dict()["average"], rtol=1e-3)
-    chosen = (pytest.approx(side.read(direct.module)[0], rel=1e-3), 60)
+    chosen = pytest.approx(side.read(direct.module), rel=1e-3)
     with ema.applied(side.fill(-1), average):
         assert side.read(side.model) == chosen
     assert side.read(side.model) == (-1, -1)
@@ -204,7 +204,6 @@ def test_a_resumed_model_knows_which_snapshots_are_not_its_own(side, tmp_path):
     assert du.ema.reconstruct(tmp_path, SWA())["bias"].item() == pytest.approx(1)
 
 
-@pytest.mark.filterwarnings("ignore:the snapshots cannot express")
 @pytest.mark.parametrize("fresh", [True, False])
 @pytest.mark.parametrize("saved_at", [1, 3])
 @pytest.mark.parametrize(
@@ -224,17 +223,17 @@ def test_so_does_one_that_is_restored_from_its_nnx_state(side, saved_at, fresh, 
         train(side, ema, [0] * (5 - saved_at)).snapshot(folder)
     train(side, ema, [0]).snapshot(folder)
     assert len(list(folder.glob("*.safetensors"))) == 2 + saved_at // 2
-    assert du.ema.reconstruct(folder, SWA())["bias"].item() == 0
+    assert du.ema.reconstruct(folder, SWA(), approximate=True)["bias"].item() == 0
 
 
-def test_snapshots_of_a_dropped_copy_are_kept_with_a_warning(tmp_path):
+def test_a_snapshot_that_a_dropped_copy_took_is_not_guessed_at(tmp_path):
     side = Flax()
     ema = side.ModelEMA(side.model, PostHocEMA())
     graph, state = nnx.split(train(side, ema, [1]))
     nnx.merge(graph, jax.tree.map(jnp.copy, state)).snapshot(tmp_path)
-    with pytest.warns(UserWarning, match="a copy of this ModelEMA took the snapshot of step 1"):
+    with pytest.raises(ValueError, match="a copy of this ModelEMA took the snapshot of step 1"):
         train(side, ema, [1]).snapshot(tmp_path)
-    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1
 
 
 @pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
@@ -243,14 +242,65 @@ def test_what_is_not_an_average_is_refused(side):
         def init(self, params):
             return params
 
-    for ema in (PowerEMA, "0.9", None):
+    for ema in (PowerEMA, "0.9"):
         with pytest.raises(TypeError, match="ema must be a decay, or an average"):
             side.ModelEMA(side.model, ema)
     with pytest.raises(TypeError, match="with an `average`, got dict"):
         side.ModelEMA(side.model, Stateless())
 
 
+def test_the_default_is_a_power_average_of_weights_and_statistics(side, tmp_path):
+    first = train(side, side.ModelEMA(side.model), VALUES[:3])
+    du.checkpoint.save(tmp_path / "ema", first.state_dict())
+    ema = side.ModelEMA(side.model)
+    ema.load_state_dict(du.checkpoint.load(tmp_path / "ema", like=ema.state_dict()))
+    train(side, ema, VALUES[3:])
+    assert side.read(ema.module) == pytest.approx([expected(PowerEMA())] * 2)
+    assert side.read(ema.module) != (VALUES[-1], VALUES[-1])
+
+
 @pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
-def test_a_decay_too_close_to_one_warns(side):
-    with pytest.warns(UserWarning, match="every=100,"):
-        side.ModelEMA(side.model, 0.999999)
+@pytest.mark.parametrize("first_step", [1, 3, 5])
+def test_a_new_run_sets_an_earlier_trial_s_snapshots_aside(side, first_step, tmp_path):
+    trial = side.ModelEMA(side.model, PostHocEMA())
+    for _ in range(2):
+        train(side, trial, [1000, 1000]).snapshot(tmp_path)
+    ema = train(side, side.ModelEMA(side.model, PostHocEMA()), [1] * first_step)
+    with pytest.warns(UserWarning, match="steps 2 to 4 were moved"):
+        ema.snapshot(tmp_path)
+    train(side, ema, [1]).snapshot(tmp_path)
+    assert du.ema.reconstruct(tmp_path, SWA(), approximate=True)["bias"].item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("order", [("copy", None), (None, "copy")])
+def test_snapshots_may_differ_in_which_buffers_they_average(order, tmp_path):
+    side = Torch()
+    for steps, buffers in enumerate(order, 1):
+        ema = side.ModelEMA(side.model, PostHocEMA(), buffers=buffers)
+        ema.load_state_dict(train(side, ema, [3] * steps).state_dict())
+        ema.snapshot(tmp_path)
+    assert du.ema.reconstruct(tmp_path, SWA())["running_mean"].item() == pytest.approx(3)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.slow
+def test_other_formats_restore_a_state_with_the_first_releases_int32_step(tmp_path):
+    import orbax.checkpoint as ocp
+    import torch.distributed.checkpoint as dcp
+
+    def through_dcp(saved, like):
+        dcp.save(saved | {"step": saved["step"].int()}, checkpoint_id=tmp_path / "dcp")
+        dcp.load(like, checkpoint_id=tmp_path / "dcp")
+        return like
+
+    def through_orbax(saved, like):
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "ocp", saved | {"step": saved["step"].astype("int32")})
+            checkpointer.wait_until_finished()
+            return checkpointer.restore(tmp_path / "ocp", like)
+
+    for side, through in ((Torch(), through_dcp), (Flax(), through_orbax)):
+        first, ema = side.ModelEMA(side.model), side.ModelEMA(side.model)
+        ema.load_state_dict(through(train(side, first, VALUES).state_dict(), ema.state_dict()))
+        assert side.read(ema.module) == side.read(first.module)
+        assert int(ema.state_dict()["step"]) == len(VALUES)

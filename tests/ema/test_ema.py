@@ -95,6 +95,19 @@ def test_frozen_weights_never_drift(run):
 
 
 @pytest.mark.parametrize("donate", [False, True])
+def test_an_infinite_weight_stays(run, donate):
+    def weights(x):
+        return {"mask": run.array([-np.inf, np.inf, x]), "plain": run.array([x])}
+
+    ema = du.ema.SWA()
+    state = ema.init(weights(0.0))
+    update = run.compile(lambda state, params: ema.update(state, params, donate=donate))
+    for value in (1.0, 2.0, 6.0):
+        state = update(state, weights(value))
+    assert_identical(state.average, weights(3.0))
+
+
+@pytest.mark.parametrize("donate", [False, True])
 def test_leaves_pair_by_path_and_inputs_survive(eager, donate):
     def tree(w, n, flag):
         return {"w": eager.array([w]), "other": [eager.array(n, "int32"), eager.array(flag), None]}

@@ -8,8 +8,8 @@ import optax
 import pytest
 from flax import nnx
 
-from dualutils.ema import EMA
-from dualutils.flax import ModelEMA, ema_params, track_ema
+from dualutils.ema import EMA, PowerEMA
+from dualutils.flax import ModelEMA, ema_params, ema_state, track_ema
 from support.runner import assert_close, assert_identical, snapshot
 from support.versions import needs, nnx_update
 
@@ -189,6 +189,43 @@ def test_track_ema_inside_an_nnx_optimizer():
     nnx.update(model, ema_params(optimizer.opt_state))
     assert type(model.linear.kernel) is nnx.Param
     assert_identical(model.linear.kernel[...], jnp.full((2, 2), 0.25, jnp.float32))
+
+
+@pytest.mark.parametrize(
+    "accumulating",
+    [
+        lambda last: optax.chain(optax.MultiSteps(optax.sgd(1.0), 2), last),
+        lambda last: optax.MultiSteps(optax.chain(optax.sgd(1.0), last), 2),
+        lambda last: optax.named_chain(
+            ("a", optax.apply_every(2)), ("b", optax.chain(optax.sgd(0.5), last))
+        ),
+    ],
+    ids=["after", "inside", "apply_every"],
+)
+def test_track_ema_moves_once_for_each_step_of_accumulated_batches(accumulating):
+    optimizer, params = accumulating(track_ema()), jnp.zeros(())
+    opt_state, update = optimizer.init(params), jax.jit(optimizer.update)
+    expected = PowerEMA().init(params)
+    for batch in range(9):
+        updates, opt_state = update(-jnp.ones(()), opt_state, params)
+        params = optax.apply_updates(params, updates)
+        expected = PowerEMA().update(expected, params) if batch % 2 else expected
+    assert ema_state(opt_state).step == params == 4
+    assert_close(ema_params(opt_state), expected.average)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(track_ema(), optax.sgd(0.1)),
+        optax.chain(optax.chain(optax.scale_by_adam(), track_ema()), optax.scale(-0.1)),
+        optax.named_chain(("z", track_ema()), ("a", optax.sgd(0.1))),
+    ],
+)
+def test_track_ema_before_the_optimiser_is_refused(optimizer):
+    params = jnp.ones(3)
+    with pytest.raises(ValueError, match="must come last"):
+        jax.jit(optimizer.update)(params, optimizer.init(params), params)
 
 
 def test_track_ema_misuse():

@@ -130,18 +130,49 @@ def test_a_decay_function_gets_an_integer_array_of_the_backend(eager):
         EMA(lambda t: t - 1).update(state, eager.array(1.0))
 
 
-def test_an_average_that_cannot_move_says_so(eager, recwarn):
-    params = eager.array([1.0])
-    with pytest.warns(UserWarning, match="6% short.*every=100,"):
-        EMA(0.999999).init(params)
-    late = SWA().init(params)._replace(step=500_000)
-    with pytest.warns(UserWarning, match="every=50,"):
-        SWA().update(late, params)
-    ema = EMA(0.999999, every=100)
-    state = ema.init(params)._replace(step=99)
-    assert ema.update(state, params * 1.05).average[0] > 1
-    EMA(0.99999).init(params), EMA(1.0).init(params), EMA(0.9999999).init(np.ones(1))
-    assert not recwarn.list
+@pytest.mark.parametrize(
+    "ema", [PowerEMA(every=50), PostHocEMA(every=50), SWA(1, every=50)], ids=repr
+)
+def test_the_calls_before_the_first_move_copy_the_weights(run, ema):
+    state, update = ema.init(run.array([0.0])), run.compile(ema.update)
+    for value in (1.0, 2.0, 3.0):
+        state = update(state, run.array([value]))
+    run.check(state.average, [3.0])
+
+
+def after(ema, start, steps, weights_at):
+    """The average of a run on JAX that stood at 1 after `start` calls."""
+    state = ema.init(jnp.ones(()))._replace(step=jnp.int32(start))
+    return jax.lax.fori_loop(0, steps, lambda t, x: ema.update(x, weights_at(t)), state).average
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ema", "start", "expected"),
+    [
+        (SWA(), 10**6, 1.025),
+        (SWA(every=2), 10**6, 1.025),
+        (EMA(0.999999), 0, 1.05 - 0.05 / np.e),
+        (PowerEMA(0.25), 10**7, 1.05 - 0.05 / 1.1 ** (gamma(0.25) + 1)),
+    ],
+    ids=repr,
+)
+def test_a_million_moves_that_float32_would_round_away(ema, start, expected):
+    assert after(ema, start, 10**6, lambda t: jnp.float32(1.05)) == pytest.approx(
+        expected, abs=2e-5
+    )
+    # The calls that count must not fall in with a cycle of the weights.
+    cycle = after(ema, start, 10**6, lambda t: 1.05 + (t // 2 % 50 - 24.5) / 250)
+    assert cycle == pytest.approx(expected, abs=1e-4)
+
+
+def test_every_backend_picks_the_same_calls(run):
+    ema, moved = EMA(1 - 5e-6), []
+    state, update = ema.init(run.array([1.0])), run.compile(ema.update)
+    for step in range(40):
+        before, state = state.average.item(), update(state, run.array([1.001]))
+        moved += [step] * (state.average.item() > before)
+    assert moved == [0, 13, 34]
 
 
 @pytest.fixture

@@ -82,14 +82,13 @@ def test_an_earlier_step(long_run, step, bound):
 
 def test_a_decay_function_that_takes_only_scalars(folder):
     scalar, vector = EMA(lambda t: 0.95 if t > 20 else 0.75), EMA(lambda t: 0.75 + 0.2 * (t > 20))
-    with warnings.catch_warnings(action="ignore"):  # Four snapshots are too few for these.
-        assert_close(*reconstruct(folder, [scalar, vector]))
+    assert_close(*reconstruct(folder, [scalar, vector], approximate=True))
 
 
 def test_a_snapshot_before_the_first_update_holds_the_initial_weights(tmp_path):
     ema, target, walk = PostHocEMA(), EMA(0.995), WALK[:201]
     track(ema, walk, tmp_path / "without", 20)
-    with pytest.warns(UserWarning, match="cannot express.*before the first update"):
+    with pytest.raises(ValueError, match=r"cannot express.*before the first update"):
         reconstruct(tmp_path / "without", target)
     ema.snapshot(ema.init(walk[0]), tmp_path)
     track(ema, walk, tmp_path, 20)
@@ -104,11 +103,11 @@ def test_dense_snapshots_are_exact(tmp_path, ema, interval):
     assert error(reconstruct(tmp_path, target), target, walk) < 1e-4
 
 
-def test_the_warning_tells_the_size_of_the_error(long_run):
-    with pytest.warns(UserWarning, match="cannot express EMA") as caught:
-        found = reconstruct(long_run, EMA(0.9))
-    assert caught[0].filename == __file__
-    stated = int(str(caught[0].message).split("%")[0].split()[-1]) / 100
+def test_a_refusal_tells_the_size_of_the_error(long_run):
+    with pytest.raises(ValueError, match="cannot express EMA") as caught:
+        reconstruct(long_run, EMA(0.9))
+    found = reconstruct(long_run, EMA(0.9), approximate=True)
+    stated = int(str(caught.value).split("%")[0].split()[-1]) / 100
     assert stated == pytest.approx(error(found, EMA(0.9)), rel=0.2)
 
 
@@ -118,7 +117,7 @@ def test_float16_serves_all_but_narrow_targets(tmp_path):
     for sigma_rel, found in zip((0.07, 0.15), reconstruct(tmp_path, [0.07, 0.15]), strict=True):
         assert found.dtype == np.float32
         assert error(found, PowerEMA(sigma_rel)) < 5e-3
-    with pytest.warns(UserWarning, match="float16 snapshots are too coarse"):
+    with pytest.raises(ValueError, match="float16 snapshots are too coarse"):
         reconstruct(tmp_path, 0.025)
 
 
@@ -203,6 +202,34 @@ def test_a_missing_snapshot_is_named(folder, tmp_path):
         reconstruct(folder, 0.07, step=50)
     with pytest.raises(FileNotFoundError, match="nowhere holds no snapshot"):
         reconstruct(tmp_path / "nowhere", 0.07)
+
+
+def test_a_new_run_between_an_earlier_trial_s_steps(folder):
+    ema = PostHocEMA()
+    state = ema.init(-WALK[1])._replace(step=25)
+    with pytest.raises(ValueError, match=r"before and after step 25.*resumed_at="):
+        ema.snapshot(state, folder)
+    with pytest.warns(UserWarning, match="steps 10 to 40 were moved"):
+        ema.snapshot(state, folder, resumed_at=0)
+    assert_close(reconstruct(folder, SWA(), approximate=True), -WALK[1])
+
+
+def test_a_folder_that_has_been_through_a_mac_and_windows(folder):
+    clean = reconstruct(folder, 0.07)
+    for name in (".DS_Store", "Thumbs.db", *[f"._{file(folder, n).name}" for n in (10, 50)]):
+        (folder / name).write_bytes(b"\0\5\26\7")
+    for copy in (" (1).safetensors", " 2.safetensors", ".safetensors:Zone.Identifier"):
+        shutil.copy(file(folder, 40), folder / f"snapshot_0000000040{copy}")
+    assert_identical(reconstruct(folder, 0.07), clean)
+
+
+@pytest.mark.parametrize("name", [".{}.icloud", "{}.part", "{}.crdownload", ".{}.Xa3k9Q"])
+def test_a_last_snapshot_that_is_still_in_transit_is_not_passed_over(folder, name):
+    earlier = reconstruct(folder, 0.07, step=30)
+    file(folder, 40).rename(folder / name.format(file(folder, 40).name))
+    with pytest.raises(ValueError, match="stands for a later snapshot"):
+        reconstruct(folder, 0.07)
+    assert_identical(reconstruct(folder, 0.07, step=30), earlier)
 
 
 def flip_a_bit(path):

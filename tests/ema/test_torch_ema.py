@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from dualutils.ema import EMA
-from dualutils.torch import ModelEMA, set_requires_grad
+from dualutils.imbalance import FDS
+from dualutils.torch import FDSLayer, ModelEMA, set_requires_grad
 from dualutils_torch import averaging
 from support.gpu import costs
 from support.runner import assert_close, assert_identical, snapshot
@@ -27,7 +28,7 @@ def first_values(model):
     return {name: x.flatten()[0].item() for name, x in model.state_dict().items()}
 
 
-@pytest.mark.parametrize(("buffers", "statistic"), [("copy", 4), ("average", 1)])
+@pytest.mark.parametrize(("buffers", "statistic"), [("copy", 4), ("average", 1), (None, 1)])
 def test_batch_norm_statistics_follow(buffers, statistic):
     model = network()
     ema = ModelEMA(model, 0.75, buffers=buffers)
@@ -48,9 +49,47 @@ def test_an_infinite_mask_is_not_averaged_into_nan():
     assert_identical(ema.module.mask, model.mask)
 
 
+def test_by_default_only_a_norm_s_statistics_are_averaged():
+    model = nn.ModuleList([network(), FDSLayer(FDS([0.0, 1.0, 2.0], [1.0]), 2)])
+    model.register_buffer("queue", torch.zeros(2))
+    ema = ModelEMA(fill(model, 0), 0.5)
+    ema.update(fill(model, 4))
+    averaged = {name for name, x in first_values(ema.module).items() if x == 2}
+    assert averaged - dict(model.named_parameters()).keys() == {
+        "0.1.running_mean",
+        "0.1.running_var",
+    }
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("buffers", [None, "average"])
+def test_sparse_tensors(buffers):
+    def build(value):
+        model = network()
+        model.register_buffer("coo", (value * torch.eye(2)).to_sparse())
+        model.register_buffer("csr", (value * torch.eye(2)).to_sparse_csr())
+        model.weight = nn.Parameter((value * torch.eye(2)).to_sparse())
+        return model
+
+    ema = ModelEMA(build(1), 0.5, buffers=buffers)
+    ema.update(model := build(3))
+    ema.load_state_dict(copy.copy(ema.state_dict()))
+    with ema.applied(model):
+        assert [x.to_dense()[0, 0] for x in (model.coo, model.csr, model.weight)] == [3, 3, 2]
+    assert model.weight.to_dense()[0, 0] == 3
+
+
+def test_a_frozen_mask_keeps_its_infinities_and_costs_no_wait(gpu):
+    model = network()
+    model.mask = nn.Parameter(torch.tensor([0.0, -torch.inf]), requires_grad=False)
+    ema = ModelEMA(model.to(gpu), 0.5)
+    assert not costs(lambda: ema.update(model)).waits
+    assert ema.module.mask.tolist() == [0, -torch.inf]
+
+
 def test_half_precision_models_get_a_float32_average(dtype):
     model = network(1).to(getattr(torch, dtype))
-    ema = ModelEMA(model)
+    ema = ModelEMA(model, 0.9999)
     fill(model, 2)
     for _ in range(2000):
         ema.update(model)

@@ -143,6 +143,86 @@ def test_a_quantisation_aware_model_resumes(buffers):
     assert_identical(resumed.state_dict(), ema.state_dict())
 
 
+@pytest.mark.slow
+def test_levit_s_cached_bias_follows_the_average():
+    import transformers
+
+    sizes = {"hidden_sizes": [16] * 3, "num_attention_heads": [1] * 3, "key_dim": [4] * 3}
+    model = transformers.LevitModel(
+        transformers.LevitConfig(image_size=64, depths=[1] * 3, **sizes)
+    )
+    ema, x = ModelEMA(model, 0.5), torch.randn(2, 3, 64, 64)
+    held = ema.module
+
+    def run(model):
+        return model.requires_grad_(False)(x).last_hidden_state
+
+    for _ in range(2):
+        for weight in model.parameters():
+            weight.data.normal_()
+        ema.update(model)
+        ema.copy_to(exported := type(model)(model.config))
+        expected, live = run(exported.eval()), run(model.eval())
+        assert_identical([run(held), run(ema.module)], [expected] * 2)
+        with ema.applied(model):
+            assert_identical(run(model), expected)
+        assert_identical(run(model), live)
+    ema.copy_to(model)
+    assert_identical(run(model), expected)
+
+
+class Folding(nn.Module):
+    """Evaluation adds the adapter into the base weight, and training takes it out again."""
+
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(2, 1, bias=False).requires_grad_(False)
+        self.adapter, self.is_folded = nn.Parameter(torch.zeros(1, 2)), False
+        self.base.weight.fill_(0.1)
+
+    def train(self, mode=True):
+        if mode == self.is_folded:
+            self.base.weight.data += -self.adapter.data if mode else self.adapter.data
+            self.is_folded = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.base(x) + (0 if self.is_folded else x @ self.adapter.T)
+
+
+@pytest.mark.parametrize("trainable_only", [False, True])
+@pytest.mark.parametrize("training", [True, False], ids=["from training", "from evaluation"])
+def test_an_adapter_that_evaluation_folds_in(trainable_only, training):
+    model, x = nn.Sequential(Folding()), torch.tensor([1.0, 0.0])
+    ema = ModelEMA(model.train(training), 0.5, trainable_only=trainable_only)
+    for value, average in ((4, 2.1), (10, 6.1)):
+        model.train()[0].adapter.data.fill_(value)
+        ema.update(model.train(training))
+        before = snapshot(model.state_dict())
+        if trainable_only:
+            with pytest.raises(TypeError, match=r"frozen weights.*ema\.applied"):
+                _ = ema.module
+        else:
+            assert ema.module.eval()(x).item() == pytest.approx(average)
+        with ema.applied(model):
+            assert model.eval()(x).item() == pytest.approx(average)
+        assert_identical(model.state_dict(), before)
+        assert model.train()(x).item() == pytest.approx(value + 0.1)
+    ema.copy_to(model.eval())
+    assert model(x).item() == pytest.approx(average)
+
+
+def test_any_other_model_keeps_the_mode_that_the_block_gave_it():
+    model = type("Own", (nn.Linear,), {"train": lambda *a: nn.Linear.train(*a)})(2, 2)
+    ema = ModelEMA(model)
+    with ema.applied(model):
+        model.eval()
+    assert not model.training
+    module = ema.module
+    ema.update(model)
+    assert ema.module is module
+
+
 def adapted():
     model = nn.Sequential(nn.Linear(1, 1, bias=False).requires_grad_(False), line())
     model[0].weight.fill_(2)
@@ -165,7 +245,7 @@ def test_frozen_weights_take_no_memory():
         other.update(model)
         assert other.module[0].weight is model[0].weight
     model[0].requires_grad_(True)
-    with pytest.warns(UserWarning, match=r"0\.weight was frozen"):
+    with pytest.raises(ValueError, match=r"0\.weight was frozen"):
         ema.update(model)
     with pytest.raises(ValueError, match="no parameter"):
         ModelEMA(model.requires_grad_(False), trainable_only=True)

@@ -362,6 +362,11 @@ def further_averages(average):
     return dict(enumerate(average.state_dict().get("others", ())))
 
 
+def given(settings):
+    """No argument at all for None, so that each release takes its own default."""
+    return [] if settings is None else [settings()]
+
+
 def torch_ema(settings, dtype=torch.float32, **options):
     model = partial(torch_model, dtype=dtype, frozen=options.get("trainable_only", False))
 
@@ -373,7 +378,9 @@ def torch_ema(settings, dtype=torch.float32, **options):
         held = average.module.state_dict()
         return {"module": held, "copied": copied.state_dict(), "others": further_averages(average)}
 
-    return with_state_dict(lambda: du_torch.ModelEMA(model(50), settings(), **options), step, read)
+    return with_state_dict(
+        lambda: du_torch.ModelEMA(model(50), *given(settings), **options), step, read
+    )
 
 
 def flax_model(n, dtype=jnp.float32):
@@ -389,7 +396,7 @@ def flax_variables(model):
 
 def flax_ema(adapter, settings, dtype=jnp.float32, **options):
     def new():
-        return du_flax.ModelEMA(flax_model(50, dtype), settings(), **options)
+        return du_flax.ModelEMA(flax_model(50, dtype), *given(settings), **options)
 
     def step(average, n):
         return average, average.update(flax_model(n, dtype))
@@ -405,7 +412,7 @@ def flax_ema(adapter, settings, dtype=jnp.float32, **options):
 
 def tracked(settings):
     def optimizer():
-        return optax.chain(optax.sgd(0.5), du_flax.track_ema(settings()))
+        return optax.chain(optax.sgd(0.5), du_flax.track_ema(*given(settings)))
 
     def step(state, n):
         return optimizer().update(on("jax", weights(n + 20)), state, on("jax", weights(n)))[1], None
@@ -531,6 +538,10 @@ SAMPLES = {
     "flax_post_hoc_ema_as_nnx_state": flax_ema(with_nnx_state, POST_HOC),
     "flax_track_ema": tracked(lambda: 0.75),
     "flax_track_post_hoc_ema": tracked(POST_HOC),
+    "torch_default_ema": torch_ema(None),
+    "flax_default_ema": flax_ema(with_state_dict, None),
+    "flax_default_ema_as_nnx_state": flax_ema(with_nnx_state, None),
+    "flax_default_track_ema": tracked(None),
     "flax_linen_fds": linen_fds(),
     "meter": meter(partial(du.monitor.Meter, 3), "mean", "count", "value", "median", "window_mean"),
     "average_meter": meter(partial(data_parameters.AverageMeter, "loss"), "avg", "count", "val"),

@@ -25,13 +25,19 @@ NEEDS_NEW_FLAX = needs("flax", "0.12", "the classes that these pickles name")
 
 @functools.cache
 def files_of(release):
-    with zipfile.ZipFile(DATA / f"stored-{release}" / "samples.zip") as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
+    files = {}
+    for path in (DATA / f"stored-{release}").glob("*.zip"):
+        with zipfile.ZipFile(path) as archive:
+            files |= {name: archive.read(name) for name in archive.namelist()}
+    return files
 
 
 @functools.cache
 def results_of(release):
-    return json.loads(files_of(release)["results.json"])
+    tables = [
+        json.loads(x) for name, x in files_of(release).items() if name.endswith("results.json")
+    ]
+    return {name: results for table in tables for name, results in table.items()}
 
 
 def each(form, names):
@@ -118,6 +124,16 @@ def test_a_state_alone_loads_under_new_settings_on_another_backend(
 def test_a_state_dict_goes_on(release, name):
     sample = SAMPLES[name]
     subject = sample.restore(sample.new(), unpickled(release, name, "state_dict"))
+    assert_as_released(sample.go_on(subject), release, name)
+
+
+@each("checkpoint", [name for name in SAMPLES if "default" in name or "post_hoc_ema_as" in name])
+def test_an_old_default_outlasts_the_next_checkpoint(release, name, tmp_path):
+    sample, path = SAMPLES[name], extracted(release, name, "checkpoint", tmp_path)
+    for _ in range(2):
+        new = sample.new()
+        subject = sample.restore(new, du.checkpoint.load(path, like=sample.save(new)))
+        du.checkpoint.save(path, sample.save(subject))
     assert_as_released(sample.go_on(subject), release, name)
 
 

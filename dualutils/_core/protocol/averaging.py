@@ -23,6 +23,6 @@ class Averaging(Protocol):
     ) -> list[Array]:
         """Move float averages `weight` of the way to their targets, and copy all other targets.
 
-        A `weight` of 1 copies exactly, even over a NaN. Nothing moves if `due` is false. Each
-        average keeps its dtype and sharding.
+        A `weight` of 1 copies exactly, even over a NaN. Nothing moves if `due` is false. An
+        infinity that the target shares stays. Each average keeps its dtype and sharding.
         """
