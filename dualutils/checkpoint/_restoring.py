@@ -65,6 +65,8 @@ class Restorer:
     ) -> Tree:
         keys, templates, rebuild = opened
         children = trees.added_defaults(like) | self._upgraded(self._children(saved, path), keys)
+        if hasattr(like, "_from_stored"):  # A state whose upgrade depends on its settings.
+            children = like._from_stored(children, self._as_saved)
         if _is_first_average(children, dict(zip(keys, templates, strict=True))):
             self._first_averages |= {(*path, key) for key in _STEPS | _FURTHER_AVERAGES}
         elif type(like) is dict and self._in_first_average(path) and like.keys() > children.keys():
