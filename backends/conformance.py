@@ -14,6 +14,7 @@ import dualutils_numpy.seeding
 import dualutils_numpy.storage
 import dualutils_torch
 import dualutils_torch.group
+import dualutils_torch.objects
 import dualutils_torch.pickles
 import dualutils_torch.pretrained
 import dualutils_torch.probes
@@ -27,6 +28,7 @@ from dualutils._core.protocol import Backend
 from dualutils._core.storage import Pickles, Storage
 from dualutils._core.transfers import Transfer
 from dualutils.generative._networks._vision import Pretrained, Vision
+from dualutils.run._parts import Objects
 from dualutils.run._seeding import Seeding
 
 backend: list[Backend] = [dualutils_numpy, dualutils_torch, dualutils_jax]
@@ -35,6 +37,7 @@ transfer: list[Transfer] = [dualutils_numpy.group, dualutils_torch.group, dualut
 probes: list[Probes] = [dualutils_numpy.probes, dualutils_torch.probes, dualutils_jax.probes]
 seeding: list[Seeding] = [dualutils_numpy.seeding, dualutils_torch.seeding, dualutils_jax.seeding]
 storage: list[Storage] = [dualutils_numpy.storage, dualutils_torch.storage, dualutils_jax.storage]
+objects: list[Objects] = [dualutils_torch.objects]
 pickles: list[Pickles] = [dualutils_torch.pickles]
 vision: list[Vision] = [dualutils_torch.vision, dualutils_jax.vision]
 pretrained: list[Pretrained] = [dualutils_torch.pretrained]

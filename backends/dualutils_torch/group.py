@@ -3,7 +3,7 @@
 import itertools
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -92,7 +92,7 @@ def size() -> int:
     return dist.get_world_size()
 
 
-def _to_wire(data: NDArray[np.uint8]) -> Tensor:
+def _to_wire(data: NDArray[Any]) -> Tensor:
     tensor = arrays.adopt("data", data)
     # A group may have only NCCL, which cannot send host memory.
     if "cpu:" in dist.get_backend_config():
@@ -113,6 +113,17 @@ def broadcast_bytes(data: NDArray[np.uint8], root: int) -> NDArray[np.uint8]:
     tensor = _to_wire(data)
     dist.broadcast(tensor, root)
     return arrays.to_numpy(tensor)
+
+
+def start_max(values: NDArray[np.int32]) -> Callable[[], NDArray[np.int32]]:
+    tensor = _to_wire(values)
+    work = dist.all_reduce(tensor, dist.ReduceOp.MAX, async_op=True)
+
+    def result() -> NDArray[np.int32]:
+        work.wait()
+        return arrays.to_numpy(tensor)
+
+    return result
 
 
 def is_global(x: Tensor) -> bool:

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -46,6 +46,9 @@ class Group(Protocol):
 
     def broadcast_bytes(self, data: NDArray[np.uint8], root: int) -> NDArray[np.uint8]:
         """The root's bytes. Other ranks pass a scratch buffer of the same length."""
+
+    def start_max(self, values: NDArray[np.int32]) -> Callable[[], NDArray[np.int32]]:
+        """Begin to find each element's maximum over the ranks. Only the result's call waits."""
 
 
 @functools.cache

@@ -17,14 +17,23 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def progress_bar(description: str, total: int | None, *, unit: str, shown: bool = True) -> Any:
+def is_live() -> bool:
+    """Whether standard error can redraw a line."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def progress_bar(
+    description: str, total: int | None, *, unit: str, shown: bool = True, start: int = 0
+) -> Any:
     """On standard error: a live bar on a terminal, and an occasional one in a log."""
     from tqdm.auto import tqdm
 
-    live = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    live = is_live()
     return tqdm(
         desc=description,
         total=total,
+        initial=start,
+        dynamic_ncols=live,
         unit=unit,
         unit_scale=unit == "B",
         disable=not shown,

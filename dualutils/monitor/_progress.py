@@ -1,20 +1,19 @@
 """Named meters, and the progress of the loop that feeds them."""
 
 import copy
-import math
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
-from tqdm import tqdm
+import numpy as np
 
 import dualutils as du
 from dualutils._core import validation
+from dualutils._core.terminal import is_live, progress_bar
 from dualutils._core.types import Array
 from dualutils.monitor._logger import FILE_ONLY, get_logger
 from dualutils.monitor._meter import Meter, join_by_name, read_weight
 from dualutils.monitor._pace import Pace, clock, length, peak_mebibytes
-from dualutils.monitor._scalars import start_reading
+from dualutils.monitor._scalars import start_reading_all
 
 _Item = TypeVar("_Item")
 
@@ -49,13 +48,7 @@ class Progress:
         """
         by_n = count is None and "n" in values and len(values) > 1
         weight = read_weight(values["n"] if by_n else 1 if count is None else count)
-        try:
-            scalars = {name: start_reading(name, value) for name, value in values.items()}
-        except ValueError as error:
-            if all(math.prod(getattr(x, "shape", ())) == 1 for x in values.values()):
-                raise
-            raise ValueError(f"{error}. {validation.KEEP_THE_SCALARS}") from None
-        for name, scalar in scalars.items():
+        for name, scalar in start_reading_all(values).items():
             if name not in self.meters:
                 self.meters[name] = Meter(self._window)
             self.meters[name]._enqueue(scalar, 1.0 if by_n and name == "n" else weight)
@@ -67,6 +60,7 @@ class Progress:
         *,
         every: int = 50,
         total: int | None = None,
+        start: int = 0,
     ) -> Iterator[_Item]:
         """Yield the items, and report after the first, every `every`th and the last.
 
@@ -78,6 +72,7 @@ class Progress:
             description: The text that starts each report.
             every: The number of items between reports, over which the pace is averaged.
             total: The number of items, which gives an ETA to an iterable that has no length.
+            start: How many of the `total` were done before, as in a run that has resumed.
 
         Returns:
             An iterator of the same items.
@@ -85,8 +80,31 @@ class Progress:
         if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"iterable must be iterable, got {type(iterable).__name__}")
         validation.require_type("description", description, str)
-        total = length(iterable) if total is None else validation.integer("total", total, minimum=0)
-        return self._track(iterable, description, validation.integer("every", every), total)
+        start = validation.integer("start", start, minimum=0)
+        if total is not None:
+            total = validation.integer("total", total, minimum=0)
+        elif (left := length(iterable)) is not None:
+            total = start + left
+        return self._track(iterable, description, validation.integer("every", every), total, start)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The meters, for a checkpoint."""
+        return {
+            name: {"window": np.array(meter._window()), "sums": meter._own_sums()}
+            for name, meter in self.meters.items()
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the meters.
+
+        Args:
+            state: What `state_dict` returned.
+        """
+        meters = {name: Meter(self._window) for name in state}
+        for name, meter in meters.items():
+            meter._recent.extend(state[name]["window"].tolist())
+            meter._total, meter._count = state[name]["sums"]
+        self.meters = meters
 
     def synced(self) -> Self:
         """A copy whose `mean`, `total` and `count` cover all processes, which must all call this.
@@ -112,30 +130,29 @@ class Progress:
         return _spaced(*[f"{name} {meter}" for name, meter in self.meters.items()])
 
     def _track(
-        self, iterable: Iterable[_Item], description: str, every: int, total: int | None
+        self, iterable: Iterable[_Item], description: str, every: int, total: int | None, start: int
     ) -> Iterator[_Item]:
         if not du.distributed.is_main():
             yield from iterable
             return
         logger = get_logger()
-        on_terminal = sys.stderr is not None and sys.stderr.isatty()
-        bar = _bar(description, total) if on_terminal else None
-        pace = Pace(total, window=every)
+        bar = progress_bar(description, total, unit="it", start=start) if is_live() else None
+        pace = Pace(total, every, start)
 
-        def report(meters: str, time: str, step: float, data: float) -> None:
-            details = _spaced(meters, _costs(step, data) if pace.done else "")
+        def report(meters: str, time: str, step: float, data: float, last: bool = False) -> None:
+            details = _spaced(meters, _costs(step, data) if pace.done > start else "")
             position = str(pace.done) if total is None else f"{pace.done}/{total}"
             line = _spaced(description, f"[{position}]", time, details)
-            logger.info(line, extra={FILE_ONLY: on_terminal})
+            logger.info(line, extra={FILE_ONLY: bar is not None and not last})
             if bar is not None:
-                bar.set_postfix_str(details)
+                bar.set_postfix_str(details, refresh=pace.done == start + 1)
 
         try:
             for item in iterable:
                 pace.loaded()
                 yield item
                 done = pace.done + 1
-                due = (done == 1 or done % every == 0) and done != total
+                due = (done == start + 1 or done % every == 0) and done != total
                 # Reading the meters waits for the device, and that wait belongs to the step.
                 meters = str(self) if due else ""
                 pace.stepped()
@@ -145,16 +162,11 @@ class Progress:
                     eta = "" if total is None else f"eta {pace.eta()}"
                     report(meters, eta, pace.step_time.window_mean, pace.data_time.window_mean)
             meters, elapsed = str(self), pace.elapsed()
-            report(
-                meters, f"took {clock(elapsed)}", elapsed / (pace.done or 1), pace.data_time.mean
-            )
+            step = elapsed / (pace.done - start or 1)
+            report(meters, f"took {clock(elapsed)}", step, pace.data_time.mean, last=True)
         finally:
             if bar is not None:
                 bar.close()
-
-
-def _bar(description: str, total: int | None) -> Any:
-    return tqdm(desc=description, total=total, file=sys.stderr, dynamic_ncols=True)
 
 
 def _costs(step: float, data: float) -> str:

@@ -1,10 +1,12 @@
 """Reading one number from any backend, without waiting for an accelerator."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from dualutils._core import validation
 from dualutils._core.backends import backend_of, is_array
 from dualutils._core.probes import Reading, probes_for
 
@@ -27,6 +29,15 @@ def start_reading(name: str, value: Any) -> Scalar:
             raise TypeError(f"{name} must be a real number, got dtype {value.dtype}") from None
         error.add_note(f"This happened while reading {name}.")
         raise
+
+
+def start_reading_all(values: Mapping[str, Any]) -> dict[str, Scalar]:
+    try:
+        return {name: start_reading(name, value) for name, value in values.items()}
+    except ValueError as error:
+        if all(math.prod(getattr(x, "shape", ())) == 1 for x in values.values()):
+            raise
+        raise ValueError(f"{error}. {validation.KEEP_THE_SCALARS}") from None
 
 
 def finish_reading(scalar: Scalar) -> float:

@@ -1,15 +1,29 @@
-"""Making a run's folder, and the guards on emptying one."""
+"""A run's folder: making it, holding it for one job, and the guards on emptying it."""
 
+import contextlib
+import errno
 import fnmatch
+import json
 import os
+import platform
 import shutil
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from dualutils._core import validation
+from dualutils._core import trees, validation
 from dualutils._core.files import StrPath, as_path
-from dualutils.run._config import CONFIG_NAME
+from dualutils.run._config import CONFIG_NAME, load_config, save_config
+
+if sys.platform != "win32":
+    import fcntl
 
 _RUN_FILES = ("log.txt", "step_[0-9]*.safetensors")
+_LOCK = ".lock"
+
+# A process never conflicts with its own lock, and closing the file a second time would drop it.
+_held: dict[Path, int] = {}
 
 
 def prepare_directory(path: StrPath, *, overwrite: bool = False, resume: bool = False) -> Path:
@@ -44,13 +58,58 @@ def prepare_directory(path: StrPath, *, overwrite: bool = False, resume: bool = 
         raise ValueError(f"refusing to overwrite {os.fspath(path)!r}: {reason}")
     folder.mkdir(parents=True, exist_ok=True)
     if overwrite:
-        _delete_contents(folder)
+        with locked(folder) if (folder / _LOCK).exists() else contextlib.nullcontext():
+            _delete_contents(folder)
     elif not resume and any(folder.iterdir()):
         raise FileExistsError(
             f"{folder} is not empty. Pass resume=True to continue that run, or overwrite=True to "
             "delete it"
         )
     return folder
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder against other jobs. The lock ends with this process, however it ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder.resolve() / _LOCK
+    if _held.get(path) == os.getpid():
+        raise RuntimeError(f"{folder} is in use by another Run of this process")
+    with path.open("a+b", buffering=0) as file:
+        try:
+            if sys.platform != "win32":
+                # Not flock, which a killed job's forked workers would go on holding.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # Otherwise it has no locks.
+                holder = path.read_text(errors="replace") or "another job"
+                raise RuntimeError(
+                    f"{folder} is in use by {holder}. Stop that job, or choose another folder"
+                ) from None
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {platform.node()}".encode(errors="replace"))
+        _held[path] = os.getpid()
+        try:
+            yield
+        finally:
+            del _held[path]
+
+
+def replace_config(folder: Path, config: Any) -> list[str]:
+    """Store `config`, and return a line for each setting in which the stored one differed."""
+    old = load_config(folder) if (folder / CONFIG_NAME).exists() else None
+    new = load_config(save_config(folder, config))
+    return [] if old is None else list(_differences(old, new, ()))
+
+
+def _differences(old: Any, new: Any, path: trees.Path) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key, ...), new.get(key, ...), (*path, key))
+        return
+    was, now = ("absent" if x is ... else json.dumps(x, ensure_ascii=False) for x in (old, new))
+    if was != now:
+        yield f"{trees.describe('config', path)} was {was}, and is now {now}"
 
 
 def _reason_to_keep(folder: Path, spelling: str) -> str | None:

@@ -40,7 +40,7 @@ class Preemption:
             raise ValueError(f"signals must be one or more that can be caught, got {signals!r}")
         self._earlier_handlers: dict[int, Any] = {}
         self._pid: int | None = None
-        self._requested = False
+        self._number = 0  # Of a signal that this process, or any, has had.
 
     def requested(self, *, collective: bool = False) -> bool:
         """Whether to save and stop. Once it is True, it stays so.
@@ -53,12 +53,11 @@ class Preemption:
         with failing_together("requested", validation.flag("collective", collective)) as meeting:
             if self._pid is None:
                 raise RuntimeError("no signal is being caught; use `with Preemption() as ...:`")
-            meeting.note = self._requested
-        # Not `self._requested`: a signal that came during the exchange counts from the next one.
-        agreed = any(meeting.notes)
-        if agreed:
-            self._requested = True
-        return agreed
+            meeting.note = self._number
+        # Not `self._number`: a signal that came during the exchange counts from the next one.
+        if agreed := max(meeting.notes):
+            self._number = agreed
+        return bool(agreed)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():
@@ -77,7 +76,7 @@ class Preemption:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        self._requested = True
+        self._number = number
         # A forked child inherits this handler, and `Process.terminate` must still end it.
         if number == signal.SIGTERM and os.getpid() != self._pid:
             self.__exit__()

@@ -97,8 +97,8 @@ def test_a_terminal_gets_a_bar_and_the_file_gets_lines(tmp_path, capsys, monkeyp
     for _ in progress.track(range(3), "train"):
         progress.update(loss=0.5)
     screen = capsys.readouterr().err
-    assert re.search(r"\rtrain: 100%.* 3/3 .*loss 0.5", screen)
-    assert "[3/3]" not in screen
+    assert re.search(r"\rtrain: +33%.* 1/3 \[00:00<00:00.*loss 0.5", screen)
+    assert ("[1/3]" in screen, "[3/3]  took" in screen) == (False, True)
     logged = messages((tmp_path / "log.txt").read_text())
     assert [line[:12] for line in logged] == ["train  [1/3]", "train  [3/3]"]
 

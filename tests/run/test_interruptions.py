@@ -1,52 +1,86 @@
-"""A run is killed in its second epoch, and resumed on one process and on two."""
+"""A `Run` in real processes, which are signalled, killed, crowded out and denied the disk."""
 
-import shutil
-import subprocess
-import sys
+import json
 import types
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from dualutils.checkpoint import Manager, load
-from support.processes import child_environment, run_python, start_ranks
+import dualutils as du
+from dualutils.checkpoint import Manager, load, load_per_process
+from support.processes import run_python
 from support.runner import assert_identical
+from support.versions import needs
 
 pytestmark = pytest.mark.slow
 
-SCRIPT = Path(__file__).with_name("interrupted_run.py")
+STEPS = 150
+MESH = pytest.param("mesh", marks=needs("flax", "0.11", "Optimizer.update(model, gradients)"))
 
 
-@pytest.fixture(scope="module", params=["torch", "jax"])
+@pytest.fixture(scope="module", params=["alone", "ddp", "fsdp", MESH])
 def runs(request, tmp_path_factory):
-    straight, killed, two = (tmp_path_factory.mktemp(name) for name in ("straight", "one", "two"))
-    command = [sys.executable, SCRIPT, request.param, f"{straight}:finish", f"{killed}:kill"]
-    done = subprocess.run(command, env=child_environment(), start_new_session=True, timeout=240)
-    assert (done.returncode, Manager(killed).entries()[-1].step) == (-9, 8)
-    shutil.rmtree(killed / "seen")
-    shutil.copytree(killed, two, dirs_exist_ok=True)
-    run_python(SCRIPT, request.param, f"{killed}:finish")
-    ranks = start_ranks(2, [SCRIPT, request.param, f"{two}:preempt"])
-    return types.SimpleNamespace(straight=straight, resumed=killed, two=two, ranks=ranks)
+    root, script = (
+        tmp_path_factory.mktemp(request.param),
+        Path(__file__).with_name("stopped_runs.py"),
+    )
+    output = run_python(script, request.param, root, timeout=900, JAX_NUM_CPU_DEVICES=2)
+    report = json.loads(output.splitlines()[-1])
+    size = len(report["straight"]["codes"])
+    for name in ("straight", "last", "resized"):
+        assert set(report[name]["codes"]) == {0}, "\n".join(report[name]["errors"])
+    return types.SimpleNamespace(root=root, report=report, size=size)
 
 
-def seen(folder, step, rank=0):
-    return load(folder / f"seen/{step}-{rank}", backend="numpy")
+def final(folder, size):
+    path = Manager(folder).latest()
+    tree = load(path, backend="numpy")
+    assert tree.pop("dualutils.run")["step"] == STEPS
+    own = [load_per_process(path, rank=rank, backend="numpy") for rank in range(size)]
+    return tree | {"noise": None}, [each["dualutils.run"]["meters"] for each in own]
 
 
-def test_the_resumed_run_ends_bit_for_bit_the_same(runs):
-    assert len(list(runs.resumed.glob("seen/*"))) == 18 - 8
-    assert_identical(load(runs.resumed / "end-0"), load(runs.straight / "end-0"))
+def rows(folder):
+    lines = (folder / "scalars.jsonl").read_text().splitlines()[1:]
+    return [(row["step"], row["values"]) for row in map(json.loads, lines)]
 
 
-def test_two_processes_see_the_same_batches_with_the_same_noise(runs):
-    for step in (9, 10, 11):
-        shares = zip(seen(runs.two, step, 0), seen(runs.two, step, 1), strict=True)
-        assert_identical([np.concatenate(pair) for pair in shares], seen(runs.straight, step))
+def test_it_ends_bit_for_bit_as_if_it_had_never_stopped(runs):
+    assert_identical(*[final(runs.root / name, runs.size) for name in ("stopped", "straight")])
+    assert {code for kill in runs.report["SIGKILL"] for code in kill["codes"]} == {-9}
 
 
-def test_sigterm_to_one_rank_makes_both_save_that_step_and_exit_cleanly(runs):
-    assert [code for code, _ in runs.ranks] == [0, 0], runs.ranks
-    assert [load(runs.two / f"end-{rank}")["step"] for rank in (0, 1)] == [11, 11]
-    assert load(Manager(runs.two).latest())["step"] == 11
+def test_every_step_is_logged_once(runs):
+    assert rows(runs.root / "stopped") == rows(runs.root / "straight")
+    assert [step for step, _ in rows(runs.root / "stopped")] == list(range(1, STEPS + 1))
+
+
+@pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGUSR1", 138)])
+def test_a_signal_to_one_process_makes_all_save_their_last_step_and_fail(runs, name, code):
+    attempt = runs.report[name]
+    assert attempt["codes"] == [code] * runs.size, attempt["errors"]
+    assert attempt["saved"] == attempt["reached"] < STEPS
+    assert f"Saved step {attempt['saved']}, and stopped on {name}" in attempt["errors"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("second job", "is in use by process"), ("full disk", "File too large")]
+)
+def test_a_second_job_and_a_full_disk_fail_on_every_process(runs, name, cause):
+    attempt = runs.report[name]
+    assert attempt["codes"] == [1] * runs.size
+    assert all(cause in text for text in attempt["errors"]), attempt["errors"]
+    assert runs.report["full disk"]["saved"] == runs.report["SIGTERM"]["saved"]
+
+
+def test_another_number_of_processes_goes_on_at_the_same_place_in_the_data(runs):
+    resized, straight = (du.monitor.read_scalars(runs.root / x) for x in ("resized", "straight"))
+    assert_identical(resized["first_row"], straight["first_row"])
+    assert (
+        f"Resumed from step_{runs.report['SIGUSR1']['saved']:08d}"
+        in runs.report["resized"]["errors"][0]
+    )
+    # Its noise differs, but it has kept what was learned.
+    start, losses = runs.report["SIGUSR1"]["saved"], resized["loss"][1]
+    assert np.mean(losses[start:][:20]) < np.mean(losses[:20])

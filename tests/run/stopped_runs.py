@@ -1,0 +1,172 @@
+"""`stopped_runs.py KIND FOLDER`: stop a run in every way, resume it, and report each attempt.
+
+The frameworks are imported once, and each attempt's processes are forked before they start threads.
+"""
+
+import ctypes
+import json
+import multiprocessing
+import os
+import random
+import resource
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import dualutils as du
+from support.processes import free_port, torchrun_variables
+
+KIND, ROOT = sys.argv[1], Path(sys.argv[2])
+SAMPLES, BATCH, EPOCHS, SAVE_EVERY = 50, 8, 25, 7
+FEATURES = np.random.default_rng(0).normal(size=(SAMPLES, 4)).astype(np.float32)
+CONTEXT = multiprocessing.get_context("fork")
+
+if KIND == "mesh":
+    import jax
+    import optax
+    from flax import nnx
+
+    from dualutils.flax import ModelEMA
+else:
+    import torch
+    import torch._dynamo  # An optimiser would import it in every process.
+    from torch.distributed.fsdp import fully_shard
+
+    from dualutils.torch import ModelEMA
+
+
+def torch_job():
+    """With dropout, and two batches for each update."""
+    torch.set_num_threads(1)
+    du.run.seed_everything(0)
+    layers = torch.nn.Linear(4, 6), torch.nn.Dropout(), torch.nn.Linear(6, 2)
+    model = torch.nn.Sequential(*layers)
+    if du.distributed.world_size() > 1:
+        model = (fully_shard if KIND == "fsdp" else torch.nn.parallel.DistributedDataParallel)(
+            model
+        )
+    optimizer, ema = torch.optim.AdamW(model.parameters(), 0.01), ModelEMA(model, 0.9)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, du.run.warmup_cosine(1, 5, 75))
+    du.run.seed_everything(1 + du.distributed.rank())
+
+    def step(run, x):
+        (loss := model(torch.tensor(x)).square().mean()).backward()
+        if run.step % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            ema.update(model)
+        return loss
+
+    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "ema": ema}, step
+
+
+def mesh_job():
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    rows, whole = (jax.NamedSharding(mesh, jax.P(*axes)) for axes in (["data"], []))
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(4, 8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+    parts = {"model": model, "optimizer": optimizer, "ema": ModelEMA(model, 0.9)}
+    shardings = jax.tree.map(lambda x: rows if x.ndim else whole, state := nnx.state(parts))
+    nnx.update(parts, jax.jit(lambda: state, out_shardings=shardings)())
+
+    @nnx.jit
+    def train(model, optimizer, ema, x):
+        loss, gradients = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+        optimizer.update(model, gradients)
+        ema.update(model)
+        objects = {"model": model, "optimizer": optimizer, "ema": ema}
+        nnx.update(objects, jax.lax.with_sharding_constraint(nnx.state(objects), shardings))
+        return loss
+
+    def step(_, x):
+        assert model.layers[0].kernel[...].sharding.is_equivalent_to(rows, 2)
+        return train(*parts.values(), jax.make_array_from_process_local_data(rows, x))
+
+    return parts, step
+
+
+def train(folder, variables, shared, pause_at, file_limit):
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.dup2(os.open(ROOT / f"errors-{os.getpid()}", os.O_WRONLY | os.O_CREAT), 2)
+    du.distributed.init("jax" if KIND == "mesh" else "torch", timeout=120)
+    parts, step = mesh_job() if KIND == "mesh" else torch_job()
+    noise = np.random.default_rng(du.distributed.rank())
+    with du.run.Run(folder, parts | {"noise": noise}, save_every=SAVE_EVERY) as run:
+        if file_limit:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
+        batches = du.distributed.train_batches(SAMPLES, BATCH, start=run.step, epochs=EPOCHS)
+        for rows, _ in run.steps(batches):
+            shared.step = run.step
+            while run.step == pause_at and not shared.sent:  # The parent may be slow to wake.
+                time.sleep(0.001)
+            x = FEATURES[rows] + noise.normal(size=4).astype(np.float32)
+            run.log(loss=step(run, x), first_row=rows[0])
+    du.distributed.shutdown()
+
+
+def attempt(folder, size, number=None, *, file_limit=None, meanwhile=lambda: None):
+    """Start a job. A few steps in, one process gets the signal, or all of them SIGKILL."""
+    entries = du.checkpoint.Manager(folder).entries()
+    target = (entries[-1].step if entries else 0) + random.randrange(1, 9)
+    shared, port = CONTEXT.RawValue(Shared), free_port()
+    environments = [
+        torchrun_variables(rank, size, port) if size > 1 else {} for rank in range(size)
+    ]
+    pause_at = target + 6 if number else None
+    ranks = [
+        CONTEXT.Process(target=train, args=(folder, each, shared, pause_at, file_limit))
+        for each in environments
+    ]
+    try:
+        for process in ranks:
+            process.start()
+        if number:
+            while shared.step < target and all(process.is_alive() for process in ranks):
+                time.sleep(0.001)
+            time.sleep(random.uniform(0, 0.01))
+            meanwhile()
+            for process in ranks if number == signal.SIGKILL else [random.choice(ranks)]:
+                os.kill(process.pid, number)
+            shared.sent = True
+        for process in ranks:
+            process.join(200)
+    finally:
+        for process in ranks:
+            process.kill()
+    return {
+        "codes": [process.exitcode for process in ranks],
+        "errors": [(ROOT / f"errors-{process.pid}").read_text() for process in ranks],
+        "reached": shared.step + 1,
+        "saved": max((entry.step for entry in du.checkpoint.Manager(folder).entries()), default=0),
+    }
+
+
+class Shared(ctypes.Structure):
+    _fields_ = (("step", ctypes.c_int), ("sent", ctypes.c_bool))
+
+
+if __name__ == "__main__":
+    size, folder = 1 if KIND == "alone" else 2, ROOT / "stopped"
+    du.monitor.TensorBoard(ROOT)  # For its imports.
+    report = {"straight": attempt(ROOT / "straight", size)}
+
+    def second_job():
+        report["second job"] = attempt(folder, size)
+
+    report["SIGTERM"] = attempt(folder, size, signal.SIGTERM, meanwhile=second_job)
+    # The scalars fit until the next save, and the checkpoint does not.
+    limit = (folder / "scalars.jsonl").stat().st_size + 2000
+    report["full disk"] = attempt(folder, size, file_limit=max(limit, 5000))
+    kills = 5 if KIND == "alone" else 2
+    report["SIGKILL"] = [attempt(folder, size, signal.SIGKILL) for _ in range(kills)]
+    report["SIGUSR1"] = attempt(folder, size, signal.SIGUSR1)
+    shutil.copytree(folder, ROOT / "resized")
+    report["resized"] = attempt(ROOT / "resized", 3 - size)
+    report["last"] = attempt(folder, size)
+    print(json.dumps(report))
