@@ -17,17 +17,16 @@ from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array, Replicas
-from dualutils.curriculum import _batches
+from dualutils.curriculum import _batches, _suspects
 
 # A choice is one int32: a probability in its high bits, and a class in its low ones. The largest
 # is then the most confident, in whatever order batches, replicas and merges bring them.
 _MAX_CLASSES = 2**20
 _LEVELS = 2**11 - 1
 _NO_CHOICE = -1
+_SEVERAL = 2**31 - 1  # Stands for both choices of a sample that has several labels, as a text has.
 _READ = ("log_prob", "confidence", "margin", "label", "rival")
 _RULED_OUT = -16.0  # The log probability that stands for -inf: that of float32's last digit.
-_PRIOR_SHARE = 0.75  # All of it would clear a rare label that the model confidently contradicts.
-_ALWAYS_LISTED = 0.03
 
 
 class AuditState(NamedTuple):
@@ -48,7 +47,8 @@ class AuditState(NamedTuple):
 class LabelAudit:
     """Ranks the samples by how likely their label is wrong, and suggests the right one.
 
-    Give it each training batch's logits, from the first epoch on. It works with any loss. The
+    Give it each training batch's logits, from the first epoch on. It works with any loss. Among
+    documents, or other samples of many labels each, it finds the outliers at both ends. The
     margin is from Pleiss et al., "Identifying Mislabeled Data using the Area Under the Margin
     Ranking", NeurIPS 2020.
 
@@ -96,11 +96,12 @@ class LabelAudit:
 
         Args:
             state: From `init`, `update` or `merge`.
-            logits: The model's own `(..., C)` scores, with no temperature applied, or their
-                `logits.Summary`.
+            logits: The model's own `(..., C)` scores, with no temperature applied, a
+                `logits.Linear` head, or their `logits.Summary`.
             labels: `(...)` class ids.
             indices: Each sample's position in the dataset. They may cover only the leading axes,
-                so that a sequence or image has one index, and the mean over its labels.
+                so that a sequence or image has one index, and the mean over its labels. In a
+                packed batch, give each token its document's index.
             mask: True for the samples that count, aligned with their leading axes.
             ignore_index: A label that marks samples to skip, such as -100.
             class_axis: The axis of `logits` that holds the classes; 1 for `(N, C, H, W)`.
@@ -155,9 +156,12 @@ class LabelAudit:
             - `score`: the mean cross-entropy, which is high for a wrong label. NaN if never seen.
             - `margin`: the mean of the label's logit minus the best other. NaN if never seen.
             - `suggested`: for a suspect, the other class that the model was surest of. For any
-              other sample its own label, or -1 if never seen.
+              other sample its own label. -1 if it was never seen, or has several labels.
             - `suspects`: the indices whose labels look wrong, by falling score. Their margins are
-              negative, by more than their class's rarity explains.
+              negative, by more than their class's rarity explains. If most samples have several
+              labels, their margins are also far below the others', as for garbled text.
+            - `too_easy`: among such samples, the indices whose margins are far above the
+              others', as for repeated text, by rising score.
         """
         self._check("state", state)
         totals, choices = (backend_of(x).to_numpy(x) for x in state)
@@ -165,42 +169,26 @@ class LabelAudit:
         at_label, at_rival = totals[:, 1:].T / np.where(seen, totals[:, 0], np.nan)
         score, margin = 0 - at_label, at_label - at_rival
         label, rival = choices.T.astype(np.int64) % _MAX_CLASSES
-        is_suspect = np.zeros(self.num_instances, bool)
-        is_suspect[seen] = _look_wrong(at_label[seen], at_rival[seen], label[seen], rival[seen])
-        choice, suspects = np.where(is_suspect, rival, label), np.flatnonzero(is_suspect)
+        is_suspect, is_easy = np.zeros((2, self.num_instances), bool)
+        has_one = seen & (choices != _SEVERAL).any(axis=1)
+        if has_one.sum() < seen.sum() / 2:
+            is_suspect[seen], is_easy[seen] = _suspects.find_outliers(margin[seen], totals[seen, 0])
+        else:
+            columns = at_label, at_rival, label, rival
+            is_suspect = margin < 0
+            is_suspect[has_one] = _suspects.look_wrong(*[x[has_one] for x in columns])
+        suspects, easy = np.flatnonzero(is_suspect), np.flatnonzero(is_easy)
         return {
             "score": score,
             "margin": margin,
-            "suggested": np.where(seen, choice, -1),
+            "suggested": np.where(has_one, np.where(is_suspect, rival, label), -1),
             "suspects": suspects[np.argsort(-score[suspects], kind="stable")],
+            "too_easy": easy[np.argsort(score[easy], kind="stable")],
         }
 
     def _check(self, name: str, state: AuditState) -> None:
         validation.require_state(name, state, AuditState)
         states.require_shape(name, state.totals, (self.num_instances, 3), self)
-
-
-def _look_wrong(
-    at_label: NDArray[Any], at_rival: NDArray[Any], label: NDArray[Any], rival: NDArray[Any]
-) -> NDArray[np.bool_]:
-    """From each sample's mean log probability, and class, of the label and of its rival."""
-    margin, counts = at_label - at_rival, 1 + np.bincount(label, minlength=rival.max(initial=0) + 1)
-    # The model favours the commoner class, which is no evidence against a rare label.
-    spared = margin + _PRIOR_SHARE * np.log(counts[rival] / counts[label]).clip(0)
-    contradicted: NDArray[np.bool_] = spared < 0
-    if not contradicted.any() or not (margin > 0).any():
-        return contradicted
-    # If about as many margins lie as far above the usual one, the negative ones may be only the
-    # tail of the hard samples. The list is then cut to the share that looks wrong.
-    if (margin > 2 * np.median(margin[margin > 0])).sum() < contradicted.sum() / 2:
-        return contradicted
-    confidence = np.maximum(at_label, at_rival)
-    error = contradicted[confidence >= np.median(confidence)].mean()
-    share = min(max(2 * error, _ALWAYS_LISTED), 1)
-    listed: NDArray[np.bool_] = contradicted & (
-        spared <= np.quantile(spared, share, method="higher")
-    )
-    return listed
 
 
 @formula()
@@ -220,14 +208,16 @@ def _record(
     if size == 0 or rows == 0:
         return state
     summary = batches.summarize(backend, batch, ignore_index, _READ)
+    # How far apart a sequence's rows may be, with time on the last axis or on the first.
+    strides = (1,) if indices.ndim == 1 else (1, math.prod(indices.shape[1:]))
     indices, in_range = numerics.clip_ids(backend, _batches.flat(backend, indices), size)
     mask = numerics.combine_masks(
         _batches.flat(backend, summary.mask), _batches.spread(backend, in_range, rows)
     )
     found = *[_batches.flat(backend, getattr(summary, x)) for x in _READ], indices, mask
     if replicas is None:
-        return AuditState(*write_tables(_add, backend, state, *found, replicas=None))
-    return AuditState(*_add(backend, state, *found, replicas=replicas))
+        return AuditState(*write_tables(_add, backend, state, *found, strides=strides))
+    return AuditState(*_add(backend, state, *found, strides=strides, replicas=replicas))
 
 
 def _add(
@@ -241,15 +231,20 @@ def _add(
     indices: Array,
     mask: Array,
     *,
-    replicas: Replicas,
+    strides: tuple[int, ...],
+    replicas: Replicas = None,
 ) -> tuple[Array, Array]:
     """Add each row's log probability and class, of the label and of its rival."""
     xp = backend.xp
-    at_rival = xp.where(margin < 0, xp.log(confidence), log_prob - margin)
+    at_rival = xp.fmin(xp.log(confidence), log_prob - margin)  # The latter may be -inf - -inf.
     totals = xp.stack([xp.ones_like(log_prob), log_prob, at_rival], axis=1)
     totals = xp.nan_to_num(totals, neginf=_RULED_OUT)
     levels = xp.astype(xp.exp(totals[:, 1:]) * _LEVELS, xp.int32)
-    choices = levels * _MAX_CLASSES + xp.stack([label, rival], axis=1)
+    ids = xp.stack([label, rival, _batches.spread(backend, indices, label.shape[0])], axis=1)
+    choices = levels * _MAX_CLASSES + ids[:, :2]
+    for stride in strides:  # A sequence shows as neighbours with one index and two labels.
+        repeats = ids == xp.roll(ids, stride, axis=0)
+        choices = xp.where(repeats[:, 2:] > repeats[:, :1], _SEVERAL, choices)
     counted = numerics.combine_masks(confidence > 0, mask)  # False for NaN.
     if numerics.drop_if_all_true(backend, counted) is not None:
         totals = xp.where(counted[:, None], totals, 0.0)

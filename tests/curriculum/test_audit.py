@@ -38,6 +38,7 @@ def by_loop(logits, labels, indices):
         "margin": margin,
         "suggested": suggested,
         "suspects": np.array(suspects),
+        "too_easy": np.array([]),
     }
 
 
@@ -84,7 +85,9 @@ def test_one_index_for_each_padded_sequence(eager):
     logits = eager.array(logits.transpose(0, 2, 1))
     state = AUDIT.update(AUDIT.init(), logits, labels, indices, ignore_index=-100, class_axis=1)
     expected = by_loop(LOGITS[counted], LABELS[counted], np.repeat(indices, 6)[counted])
-    assert_close(AUDIT.compute(state), expected)
+    found = AUDIT.compute(state)
+    assert_close(*[{key: x[key] for key in ("score", "margin")} for x in (found, expected)])
+    assert (found["suggested"] == -1).all()
 
 
 def test_ties_extremes_and_classes_ruled_out(eager):

@@ -1,6 +1,6 @@
 """Reading a batch of logits, a head or a summary, and getting the summary of any.
 
-A call uses one of the `dispatch_` functions and then `read`. Its formula then uses `summarize`, with
+A call uses a `dispatch_` function and then `read`. Its formula then uses `summarize`, with
 `ignore_index` as a setting, so that JAX runs all of it in one program.
 """
 
