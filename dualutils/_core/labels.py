@@ -12,6 +12,14 @@ from dualutils._core import numerics, validation
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
 
+# How far from 1 a row of probabilities may add up. bfloat16 rounds each entry by up to 0.4%.
+PROBABILITY_SLACK = 0.01
+ARE_PROBABILITIES = (
+    "the rows of logits add up to 1, so they are probabilities, which a second softmax would "
+    "flatten. Pass the logits, or the probabilities' log"
+)
+_TOO_MANY_FOR_CHANCE = 4
+
 
 def read_ignore_index(value: Any) -> int | None:
     """`ignore_index` as a hashable setting."""
@@ -72,6 +80,17 @@ def require_known(
         is_padding = ignore_index is None and label in (-100, -1, 255)
         hint = f"; to skip such samples, pass ignore_index={label}" if is_padding else ""
         raise IndexError(f"labels must be in [0, {classes}), got {label}{hint}")
+
+
+def refuse_probabilities(backend: Backend, logits: Array) -> None:
+    """Raise if the first rows of `(..., C)` logits can be seen for free to be probabilities."""
+    values = backend.peek(logits)
+    if values is None or values.size < _TOO_MANY_FOR_CHANCE * values.shape[-1]:
+        return
+    rows = values.flat[: _TOO_MANY_FOR_CHANCE * values.shape[-1]].astype(np.float64)
+    sums = rows.reshape(_TOO_MANY_FOR_CHANCE, -1).sum(axis=1) if rows.min() >= 0 else 0
+    if np.all(abs(sums - 1) < PROBABILITY_SLACK):
+        raise ValueError(ARE_PROBABILITIES)
 
 
 def counted(labels: Array, mask: Array, ignore_index: int | None) -> Array:

@@ -11,7 +11,7 @@ from dualutils._core.types import Array
 
 # Two low digits, and their carry, must fit an int32.
 _LOW_BITS = 30
-_LOW_MASK = (1 << _LOW_BITS) - 1
+LOW_MASK = (1 << _LOW_BITS) - 1
 
 
 def zeros(*shape: int) -> NDArray[np.int32]:
@@ -19,20 +19,21 @@ def zeros(*shape: int) -> NDArray[np.int32]:
     return np.zeros((2, *shape), np.int32)
 
 
-def add(backend: Backend, tally: Array, counts: Array) -> Array:
-    """Add one batch's counts, an integer array."""
+def add(backend: Backend, tally: Array, counts: Array, *, few: bool = False) -> Array:
+    """Add one batch's counts, an integer array. They are `few` if none is above `LOW_MASK`."""
     xp = backend.xp
-    if counts.dtype == xp.int64:
+    if few or counts.dtype == xp.int64:
         # With room for the carry, this takes a third fewer operations.
         low = counts + tally[1]
-        return xp.astype(xp.stack([(low >> _LOW_BITS) + tally[0], low & _LOW_MASK]), xp.int32)
-    digits = xp.stack([counts >> _LOW_BITS, counts & _LOW_MASK])
+        digits = xp.stack([(low >> _LOW_BITS) + tally[0], low & LOW_MASK])
+        return xp.astype(digits, xp.int32, copy=False)
+    digits = xp.stack([counts >> _LOW_BITS, counts & LOW_MASK])
     return merge(backend, tally, xp.astype(digits, xp.int32))
 
 
 def merge(backend: Backend, a: Array, b: Array) -> Array:
     total = a + b
-    return backend.xp.stack([total[0] + (total[1] >> _LOW_BITS), total[1] & _LOW_MASK])
+    return backend.xp.stack([total[0] + (total[1] >> _LOW_BITS), total[1] & LOW_MASK])
 
 
 def approximate(backend: Backend, tally: Array) -> Array:

@@ -6,14 +6,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from dualutils._core import states, tallies, validation
-from dualutils._core.dispatch import dispatch, formula
+from dualutils._core import validation
+from dualutils._core.labels import PROBABILITY_SLACK
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
-from dualutils._core.trees import replace
-from dualutils._core.types import Across, Array
-from dualutils.metrics import _binary, _ranking, _update
+from dualutils.metrics import _binary, _layout, _ranking, _refusals, _update
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
@@ -22,77 +20,17 @@ class AccuracyState(NamedTuple):
     """The state of `TopKAccuracy` and `RealFakeAccuracy`.
 
     Attributes:
-        tally: The exact counts, as two digits each.
+        totals: The exact counts, under a label of the metric's settings.
     """
 
-    tally: Array
+    totals: dict[str, Totals]
 
-
-class _Accuracy(BuiltIn):
-    """A metric with one total. Outside a `Collection` its state is a bare tally of `_kept`."""
-
-    def _kept(self, xp: Any, counts: Array) -> Array:
-        """The counts that the scores need, from the total."""
-        return counts
-
-    def _scores(self, kept: Any) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _size(self) -> int:
-        return self._planned()[0].counts
-
-    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
-        """The scores, from the `totals` that `zeros` names."""
-        return self._scores(self._kept(np, totals["counts"]))
-
-    def init(self, like: Array = None) -> AccuracyState:
-        """An empty state: NumPy until the first update moves it, or on `like`'s device."""
-        return states.place(AccuracyState(tallies.zeros(self._size())), like)
-
-    def _updated(
-        self,
-        state: Any,
-        batch: tuple[Array, ...],
-        mask: Array,
-        ignore_index: int | None,
-        class_axis: int,
-        across: Across,
-    ) -> AccuracyState:
-        member = replace(self._planned()[1], alone=True)
-        totals = Totals(self._checked("state", state).tally, None, None)
-        totals = _update.update([member], totals, batch, mask, ignore_index, class_axis, across)
-        return AccuracyState(totals.tally)
-
-    def merge(self, a: AccuracyState, b: AccuracyState) -> AccuracyState:
-        """The state that has seen the batches of both `a` and `b`."""
-        backend, (a, b) = dispatch(a=self._checked("a", a), b=self._checked("b", b))
-        return _merge(backend, a, b)
-
-    def _merge_stacked(self, backend: Backend, a: AccuracyState, b: AccuracyState) -> AccuracyState:
-        """Merge many states at once, stacked on a last axis. `distributed.sync` looks for this."""
-        validation.require_state("state", a, AccuracyState)
-        self._checked("state", AccuracyState(a.tally[..., 0]))
-        return _merge(backend, a, b)
-
-    def compute(self, state: AccuracyState) -> dict[str, float]:
-        """The scores of `state`, which are NaN over nothing. Waits for the device."""
-        with np.errstate(all="ignore"):
-            scores = self._scores(tallies.read_array(self._checked("state", state).tally))
-        return {name: x.item() for name, x in scores.items()}
-
-    def _checked(self, name: str, state: AccuracyState) -> AccuracyState:
-        validation.require_state(name, state, AccuracyState)
-        states.require_shape(name, state.tally, (2, self._size()), self)
-        return state
-
-
-@formula()
-def _merge(backend: Backend, a: AccuracyState, b: AccuracyState) -> AccuracyState:
-    return AccuracyState(tallies.merge(backend, a.tally, b.tally))
+    def _from_stored(self, *stored: Any) -> dict[str, Any]:
+        return _layout.from_stored(self, *stored)
 
 
 @dataclass(frozen=True)
-class TopKAccuracy(_Accuracy):
+class TopKAccuracy(BuiltIn):
     """`topk_accuracy` over many batches, from exact counts: "top1", "top5" and so on.
 
     Args:
@@ -106,7 +44,9 @@ class TopKAccuracy(_Accuracy):
 
     k: int | Sequence[int] = (1, 5)
 
-    _fields: ClassVar[tuple[str, ...]] = ("rank",)
+    _state: ClassVar[type[Any]] = AccuracyState
+    _fields: ClassVar[tuple[str, ...]] = ("rank", "label")
+    _added: ClassVar[tuple[str, ...]] = ("labels",)
 
     def __post_init__(self) -> None:
         validation.set_fields(self, k=_ranking.read_ks(self.k))
@@ -116,8 +56,9 @@ class TopKAccuracy(_Accuracy):
         return self.k
 
     def zeros(self) -> dict[str, Any]:
-        """How many labels have each rank. The last entry takes all that are beyond every k."""
-        return {"counts": np.zeros(max(self._ks()) + 1, np.int8)}
+        """How many labels have each rank, or one beyond every k; and are good, or no class."""
+        counts = _layout.counts(self, max(self._ks()) + 1, "Pass a smaller k")
+        return {"counts": counts, "labels": np.zeros(2, int)}
 
     def _check(self, batch: Batch) -> None:
         _ranking.warn_if_always_right(self._ks(), count_classes(batch.logits))
@@ -125,23 +66,19 @@ class TopKAccuracy(_Accuracy):
     def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
         last, classes = max(self._ks()), count_classes(summary)
         rank = summary.rank.clip(None, last)
-        return {
-            "counts": (rank if last <= classes else rank + (rank == classes) * (last - classes), 1)
-        }
+        if last > classes:  # A rank of `classes` is a NaN's, which no k covers.
+            rank = backend.xp.where(rank == classes, last, rank)
+        return {"counts": (rank, 1), "labels": (summary.label // classes, 1)}
 
-    def _size(self) -> int:
-        return len(self._ks()) + 1
-
-    def _kept(self, xp: Any, counts: Array) -> Array:
-        within = xp.cumsum(counts, 0)
-        return xp.stack([*[within[k - 1] for k in self._ks()], within[-1]])
-
-    def _scores(self, kept: Any) -> dict[str, Any]:
-        return {f"top{k}": hits / kept[-1] for k, hits in zip(self._ks(), kept, strict=False)}
+    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        """The scores, from the `totals` that `zeros` names."""
+        _refusals.no_bad_labels(totals["labels"][1])
+        within = totals["counts"].cumsum()
+        return {f"top{k}": within[k - 1] / within[-1] for k in self._ks()}
 
 
 @dataclass(frozen=True)
-class RealFakeAccuracy(_Accuracy):
+class RealFakeAccuracy(BuiltIn):
     """`real_fake_accuracy` over many batches, from exact counts. Label 0 is real.
 
     >>> accuracy = RealFakeAccuracy()
@@ -149,23 +86,28 @@ class RealFakeAccuracy(_Accuracy):
     {'overall': 1.0, 'real': 1.0, 'fake': nan, 'real_count': 1, 'fake_count': 0}
     """
 
+    _state: ClassVar[type[Any]] = AccuracyState
     _reads: ClassVar[_update.Reads] = "real or fake"
-    _fields: ClassVar[tuple[str, ...]] = _binary.FIELDS
+    _fields: ClassVar[tuple[str, ...]] = (*_binary.FIELDS, "sum_of_logits")
 
     def __post_init__(self) -> None:
         self._planned()
 
     def zeros(self) -> dict[str, Any]:
-        """The counts of `_binary.flag_samples`."""
+        """The counts of `_binary.flag_samples`. The first also counts the rows that add up to 1."""
         return {"counts": np.zeros(6, int)}
 
-    def _check(self, batch: Batch) -> None:
-        _binary.require_two_classes(batch)
-
     def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
-        return {"counts": backend.xp.stack(_binary.flag_samples(backend, summary), axis=-1)}
+        flags = _binary.flag_samples(backend, summary)
+        if count_classes(summary) > 2:  # A second softmax keeps the order of two.
+            adds_up = abs(summary.sum_of_logits - 1) < PROBABILITY_SLACK
+            flags[0] = backend.as_index(adds_up) + flags[0]
+        return {"counts": backend.xp.stack(flags, axis=-1)}
 
-    def _scores(self, kept: Any) -> dict[str, Any]:
-        return dict(
-            zip(_binary.RealFakeResult._fields, [*kept[:3] / kept[3:], *kept[4:]], strict=True)
-        )
+    def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        """The scores, from the `totals` that `zeros` names."""
+        first, real_hits, fake_hits, samples, real, fake = totals["counts"]
+        _refusals.no_bad_labels(samples - real - fake)
+        _refusals.no_probability_rows(first - real_hits - fake_hits, samples)
+        scores = (real_hits + fake_hits) / samples, real_hits / real, fake_hits / fake, real, fake
+        return dict(zip(_binary.RealFakeResult._fields, scores, strict=True))

@@ -1,5 +1,6 @@
 """Accuracy on two classes, where label 0 is real and any other is fake."""
 
+import math
 from typing import Generic, NamedTuple
 
 from dualutils._core import labels as class_labels
@@ -48,14 +49,15 @@ def real_fake_accuracy(
     A sample is predicted fake when `softmax(logits)[0] <= 0.5`, and is wrong when that is NaN.
 
     Args:
-        logits: `(..., C)`, with at least two classes, or their `logits.Summary`.
+        logits: `(..., C)`, with at least two classes, their `logits.Summary`, or a head.
         labels: `(...)`, 0 for real.
-        mask: Boolean, true for the samples that count, along the samples' leading axes.
+        mask: True or nonzero for the samples that count, along the samples' leading axes.
         ignore_index: A label whose samples do not count, such as -100.
         class_axis: The logits' axis of classes.
 
     Returns:
-        Three float32 accuracies and two counts, all scalars.
+        Three float32 accuracies and two counts, all scalars. A negative label raises, or where
+        it cannot be seen makes the accuracies NaN.
 
     >>> result = real_fake_accuracy([[2.0, 0.0], [1.0, 0.0], [0.0, 3.0]], [0, 1, 1])
     >>> float(result.real), float(result.fake), int(result.fake_count)
@@ -63,9 +65,10 @@ def real_fake_accuracy(
     """
     ignore_index = class_labels.read_ignore_index(ignore_index)
     given = _reading.Given(logits, labels, mask, ignore_index, class_axis)
-    backend, arrays, _ = _reading.dispatch_batch(given)
+    backend, arrays, _ = _reading.dispatch_batch(given, False)
     batch = read_batch(backend, arrays, given)
-    require_two_classes(batch)
+    if not isinstance(batch.logits, Summary) and count_classes(batch.logits) > 2:
+        class_labels.refuse_probabilities(backend, batch.logits)  # Two keep their order.
     return _real_fake(backend, batch)
 
 
@@ -74,12 +77,13 @@ def _real_fake(backend: Backend, batch: Batch) -> RealFakeResult:
     summary = batches.summarize(backend, batch, None, FIELDS)
     flags = [numerics.combine_masks(x, summary.mask) for x in flag_samples(backend, summary)]
     counts = numerics.count_each(backend, flags)
-    accuracy = numerics.fraction(backend, counts[:3], counts[3:])
+    sizes = backend.xp.astype(counts, backend.xp.float32)
+    accuracy = backend.xp.where(counts[3] == counts[4] + counts[5], sizes[:3] / sizes[3:], math.nan)
     return RealFakeResult(accuracy[0], accuracy[1], accuracy[2], counts[4], counts[5])
 
 
 def read_batch(backend: Backend, arrays: Batch, given: _reading.Given) -> Batch:
-    """A batch whose mask covers `ignore_index`. Beside logits, any label but 0 becomes 1."""
+    """A batch whose mask covers `ignore_index`. Beside logits, any label above 0 becomes 1."""
     if isinstance(arrays.logits, Summary):
         batch = _reading.read_logits(backend, arrays, given)
         return replace(
@@ -92,20 +96,17 @@ def read_batch(backend: Backend, arrays: Batch, given: _reading.Given) -> Batch:
     labels = _reading.comparable(backend, labels)
     mask = batches.read_mask(backend, arrays.mask, shape, given.class_axis)
     _reading.check_binary_labels(backend, given, many_positives=True)
-    classes = backend.xp.where(labels == labels, backend.as_index(labels != 0), -1)
+    classes = labels.clip(-1, 1)
+    if backend.kind(labels) == "float":
+        classes = backend.xp.where(labels >= 0, backend.as_index(labels != 0), -1)
     mask = class_labels.counted(labels, mask, given.ignore_index)
     return Batch(backend.stop_gradient(logits), classes, mask)
 
 
-def require_two_classes(batch: Batch) -> None:
-    if count_classes(batch.logits) < 2:
-        raise ValueError("logits must have at least 2 classes, got 1")
-
-
 def flag_samples(backend: Backend, summary: Summary) -> list[Array]:
     """Which are correct, among all, the real and the fake; then which belong to those three."""
-    real, fake = summary.label == 0, (summary.label > 0) & (summary.label < count_classes(summary))
-    says_real = (summary.predicted == 0) & (summary.confidence > 0.5)
-    # A confidence of NaN is wrong whatever the label.
-    real_hit, fake_hit = real & says_real, fake & ~says_real & (summary.confidence > 0)
+    real, fake = summary.label == 0, summary.label % count_classes(summary) > 0
+    # Class 0's probability where that class leads, and otherwise at most 0. NaN is neither's hit.
+    lead = summary.confidence - summary.predicted
+    real_hit, fake_hit = real & (lead > 0.5), fake & (lead <= 0.5)
     return [real_hit | fake_hit, real_hit, fake_hit, backend.xp.ones_like(real), real, fake]

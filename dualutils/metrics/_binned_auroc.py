@@ -1,6 +1,5 @@
 """AUROC in fixed memory, from histograms of the scores."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -8,18 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from dualutils._core import validation
+from dualutils._core.labels import PROBABILITY_SLACK
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Across, Array
-from dualutils.metrics import _reading, _update
+from dualutils.metrics import _histograms, _layout, _reading, _refusals, _update
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
-_LOGIT_SCALE = 4.0  # Half of the bins beyond each end of [0, 1] lie within this distance of it.
-_LOOSE_BOUND = 0.01
-# The kinds of sample that are counted, for `compute` to warn of.
-_KINDS = _USUAL, _ODD_LABEL, _PROBABILITIES, _BAD_LABEL = range(4)
+_LOOSE_BOUND, _REFUSED_BOUND = 0.01, 0.05
+_KINDS = _USUAL, _, _PROBABILITIES, _BAD_LABEL = range(4)  # Of sample. The second is not in use.
 
 
 class AUROCState(NamedTuple):
@@ -30,6 +28,9 @@ class AUROCState(NamedTuple):
     """
 
     totals: dict[str, Totals]
+
+    def _from_stored(self, *stored: Any) -> dict[str, Any]:
+        return _layout.from_stored(self, *stored)
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,9 @@ class AUROC(BuiltIn):
     that lacks positives or negatives is NaN there, and is left out of the means.
 
     Args:
-        bins: How many bins. They cover all real numbers, and are finest near 0 and 1. The state
-            takes 16 bytes for each bin and class.
-        num_classes: C, to score each class against the rest. Without it there are two classes.
+        bins: How many bins, of 16 bytes for each class. They suit logits and probabilities.
+        num_classes: C, to score each class against the rest. Without it there is one curve, whose
+            bins also follow the scores to any offset and scale, for 256 KiB more.
 
     >>> metric = AUROC()
     >>> metric.compute(metric.update(metric.init(), [0.1, 0.4, 0.5, 0.9], [0, 1, 0, 1]))
@@ -63,15 +64,13 @@ class AUROC(BuiltIn):
     _state: ClassVar[type[Any]] = AUROCState
     _reads: ClassVar[_update.Reads] = "scores"
     _fields: ClassVar[tuple[str, ...]] = ("confidence", "sum_of_logits", "margin", "label")
+    _added: ClassVar[tuple[str, ...]] = ("digits",)
 
     def __post_init__(self) -> None:
         bins, classes = validation.integer("bins", self.bins, minimum=2), self.num_classes
         classes = None if classes is None else validation.integer("num_classes", classes, minimum=2)
-        if bins > 2**20 or bins * (classes or 1) > 2**28:
-            raise ValueError(
-                f"{bins} bins for {classes or 2} classes are too many; pass fewer bins, "
-                "or gather the scores and call auroc"
-            )
+        if bins > 2**20:
+            raise ValueError(f"bins must be at most {2**20}, got {bins}")
         validation.set_fields(self, bins=bins, num_classes=classes)
         self._planned()
 
@@ -93,7 +92,7 @@ class AUROC(BuiltIn):
             scores: One for each binary label, or `(..., C)` logits. Without `num_classes`, also
                 the `logits.Summary` of two classes.
             labels: Binary labels of the scores' shape, or `(...)` integer classes.
-            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            mask: True or nonzero for the samples that count, along the samples' leading axes.
             ignore_index: A label whose samples do not count, such as -100.
             class_axis: The scores' axis of classes.
             across: A JAX axis name or a torch process group, to add every replica's batch.
@@ -106,7 +105,12 @@ class AUROC(BuiltIn):
     def zeros(self) -> dict[str, Any]:
         """The counts: for each class, its negatives' bins and its positives'. Bin 0 is NaN's."""
         size = (self.num_classes or 1) * 2 * (self.bins + 1)
-        return {"histograms": np.zeros(size, np.int8), "kinds": np.zeros(len(_KINDS), int)}
+        histograms = _layout.counts(self, size, "Pass fewer bins")
+        digits = {} if self.num_classes else {"digits": np.zeros(_histograms.DIGIT_COUNTS, np.int8)}
+        return {"histograms": histograms, "kinds": np.zeros(len(_KINDS), int), **digits}
+
+    def _needs_logits(self) -> bool:
+        return self.num_classes is not None
 
     def _check(self, batch: Batch) -> None:
         scores = batch.logits
@@ -119,92 +123,64 @@ class AUROC(BuiltIn):
                     f"scores have shape {tuple(scores.shape)} with the classes last, but "
                     f"num_classes is {self.num_classes}; for more than two classes, it must match"
                 )
-        elif scores.ndim == 2 and scores.shape[-1] > 1:
-            validation.warn_once(
-                "AUROC pools",
-                "AUROC pools scores and labels of one shape into one curve. If each column is a "
-                "class, pass num_classes=; if not, flatten both",
+        elif scores.ndim > 1 and scores.shape[-1] > 1:
+            raise ValueError(
+                f"scores and labels of shape {tuple(scores.shape)} can be read two ways. If the "
+                f"last axis holds a label for each class, use "
+                f"AUROC(num_classes={scores.shape[-1]}). To pool all scores, pass scores[..., None]"
             )
 
     def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
         xp, labels = backend.xp, batch.labels
-        classes = xp.arange(self.num_classes or 1, device=backend.device(labels))
         if not _reading.has_classes(batch):
-            scores, positive = backend.widen(batch.logits), labels != 0
-            bad, kind = labels != labels, backend.as_index(positive & (labels != 1)) * _ODD_LABEL
+            ranked = scores = backend.widen(batch.logits)
+            row = backend.as_index(labels == 1)
+            kind = (labels != row) * _BAD_LABEL
+        elif self.num_classes is None:
+            row, kind = summary.label.clip(None, 1), (summary.label == 2) * _BAD_LABEL
+            ranked = xp.where(summary.label == 1, summary.margin, -summary.margin)
+            # The odds of class 1, which are 1 where it leads, times the leader's probability.
+            scores = xp.exp(ranked.clip(None, 0)) * summary.confidence
         else:
-            adds_up = abs(summary.sum_of_logits - 1) < _reading.PROBABILITY_SLACK
-            bad = summary.label == count_classes(summary)
-            kind = backend.as_index(adds_up) * _PROBABILITIES
-            if self.num_classes is None:
-                positive = summary.label == 1
-                # The odds of class 1, which are 1 where it leads, times the leader's probability.
-                lead = xp.where(positive, summary.margin, -summary.margin)
-                scores = xp.exp(lead.clip(None, 0)) * summary.confidence
-            else:
-                positive, logits = labels[..., None] == classes, backend.widen(batch.logits)
-                odds = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
-                scores = odds * summary.confidence[..., None]
-        histogram = backend.as_index(positive)
+            adds_up = abs(summary.sum_of_logits - 1) < PROBABILITY_SLACK
+            kind = xp.where(summary.label == self.num_classes, _BAD_LABEL, adds_up * _PROBABILITIES)
+            logits = backend.widen(batch.logits)
+            odds = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
+            scores = odds * summary.confidence[..., None]
         if self.num_classes is not None:
-            histogram = histogram + 2 * classes
-        position = histogram * (self.bins + 1) + _find_bins(backend, scores, self.bins)
-        return {"histograms": (position, 1), "kinds": (xp.where(bad, _BAD_LABEL, kind), 1)}
+            classes = xp.arange(self.num_classes, device=backend.device(labels))
+            row = 2 * classes + (
+                labels[..., None] == classes if _reading.has_classes(batch) else row
+            )
+        position = row * (self.bins + 1) + _histograms.find_bins(backend, scores, self.bins)
+        terms = {"histograms": (position, 1), "kinds": (backend.as_index(kind), 1)}
+        if self.num_classes is None:
+            terms["digits"] = _histograms.find_digits(backend, ranked, row), 1
+        return terms
 
     def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         """The area and its bound, from the `totals` that `zeros` names."""
-        counts = totals["histograms"].reshape(-1, 2, self.bins + 1).astype(np.float64)
-        negatives, positives = counts[:, 0], counts[:, 1]
-        pairs = positives.sum(axis=1) * negatives.sum(axis=1)
-        areas = (positives * (negatives.cumsum(axis=1) - negatives / 2)).sum(axis=1) / pairs
-        # A pair in one bin was counted as half, and is truly 0, half or 1. Two NaNs do tie.
-        bounds = (positives * negatives)[:, 1:].sum(axis=1) / (2 * pairs)
-        if totals["kinds"][_BAD_LABEL]:
-            areas = np.full_like(areas, math.nan)
-        scored = pairs > 0
-        area, bound = (x[scored].sum() / scored.sum() for x in (areas, bounds))
-        _warn(totals["kinds"], len(areas), lacking=counts.any() and not scored.all(), bound=bound)
+        kinds, counts = totals["kinds"], totals["histograms"].reshape(-1, 2, self.bins + 1)
+        _refusals.no_bad_labels(kinds[_BAD_LABEL])
+        if len(counts) > 2:  # A second softmax keeps the order of two classes.
+            _refusals.no_probability_rows(kinds[_PROBABILITIES], kinds.sum())
+        areas, bounds, unresolved = _histograms.areas(counts, totals.get("digits"))
+        scored = ~np.isnan(areas)
+        area, bound, unresolved = (
+            x[scored].sum() / scored.sum() for x in (areas, bounds, unresolved)
+        )
+        if unresolved > (_LOOSE_BOUND if self.num_classes else _REFUSED_BOUND):
+            raise ValueError(
+                f"AUROC could be off by {bound:.3f}, since its bins cannot tell these scores "
+                "apart. Bring them to the scale of logits, or gather them and call auroc"
+            )
+        if counts.any() and not scored.all():
+            message = "AUROC has no area for a class that lacks positives or negatives"
+            validation.warn_once("AUROC lacking", message)
+        elif bound > _LOOSE_BOUND:
+            message = (
+                f"AUROC may be off by {bound:.3f}, unless the scores that share a bin are equal"
+            )
+            validation.warn_once("AUROC loose", message)
         per_class = {} if self.num_classes is None else {"class_auroc": areas}
         return {"auroc": area, "error_bound": bound, **per_class}
-
-
-def _find_bins(backend: Backend, scores: Array, bins: int) -> Array:
-    """Bins from 1 that never fall as the score rises, and 0 for NaN.
-
-    Half are for [0, 1], by fourth roots that spread out probabilities near either end. A quarter
-    are for each side of it. Roots and quotients round alike everywhere, as logarithms do not.
-    """
-    xp, inside = backend.xp, scores.clip(0, 1)
-    within = xp.sqrt(xp.sqrt(inside)) - xp.sqrt(xp.sqrt(1 - inside))
-    under, over = [xp.reciprocal(1 + x.clip(0) / _LOGIT_SCALE) for x in (-scores, scores - 1)]
-    position = ((within + (under - over) + 2) * (bins / 4)).clip(0, bins - 1) + 1
-    return backend.as_index(xp.nan_to_num(position))
-
-
-def _warn(kinds: Any, curves: int, *, lacking: bool, bound: float) -> None:
-    bad, odd, padding = (
-        kinds[_BAD_LABEL],
-        kinds[_ODD_LABEL],
-        "If they are padding, pass ignore_index=",
-    )
-    if bad:
-        cause, text = "bad", f"is NaN, since {bad} labels were NaN or no class. {padding}"
-    elif odd:
-        cause, text = (
-            "odd",
-            f"counted {odd} labels that were neither 0 nor 1 as positive. {padding}",
-        )
-    elif curves > 2 and kinds[_PROBABILITIES] > kinds[_USUAL]:
-        cause = "probabilities"  # With two classes, a second softmax keeps the order.
-        text = "took the softmax of what look like probabilities. Pass logits or log-probabilities"
-    elif lacking:
-        cause, text = "lacking", "has no area for a class that lacks positives or negatives"
-    elif bound > _LOOSE_BOUND:
-        cause = "loose"
-        text = (
-            f"may be off by {bound:.3f}, since many scores share a bin. Pass more bins, "
-            "or gather the scores and call auroc"
-        )
-    else:
-        return
-    validation.warn_once(("AUROC", cause), f"AUROC {text}")

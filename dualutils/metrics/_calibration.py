@@ -11,7 +11,7 @@ from dualutils._core import validation
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
-from dualutils.metrics._reading import PROBABILITY_SLACK
+from dualutils.metrics import _layout, _refusals
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
@@ -41,6 +41,8 @@ class Calibration(BuiltIn):
       summed over the classes;
     - the `(bins,)` arrays `confidence`, `bin_accuracy` and `count`. An empty bin's means are NaN.
 
+    A logit of NaN or +inf makes the four scores NaN.
+
     Args:
         bins: How many bins. Bin i is `(i / bins, (i + 1) / bins]`.
 
@@ -59,6 +61,7 @@ class Calibration(BuiltIn):
         "sum_of_squares",
         "sum_of_logits",
         "rank",
+        "label",
     )
 
     def __post_init__(self) -> None:
@@ -66,24 +69,20 @@ class Calibration(BuiltIn):
         self._planned()
 
     def zeros(self) -> dict[str, Any]:
-        """The counts and sums. One spare bin takes the bad labels and logits."""
-        counts, sums = np.zeros(self.bins + 1, int), np.zeros(self.bins + 1)
+        """The counts and sums. A spare bin takes the NaN rows, and its hits are the bad labels."""
+        counts = _layout.counts(self, self.bins + 1, "Pass fewer bins")
+        sums = np.zeros(self.bins + 1)
         scalars = dict.fromkeys(["log_p", "p", "squares", "distance"], 0.0)
         return {"count": counts, "hits": counts, "confidence": sums, **scalars}
-
-    def _check(self, batch: Batch) -> None:
-        if count_classes(batch.logits) < 2:
-            raise ValueError(
-                "logits must have at least 2 classes, since one is always certain. For a binary "
-                "classifier's single logit z, pass the two columns (0, z)"
-            )
 
     def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
         xp, scaled = backend.xp, summary.confidence * (self.bins * _JUST_UNDER_ONE)
         position = backend.as_index(xp.nan_to_num(scaled, nan=float(self.bins)))
+        # Only rank 0 is below a confidence, and none is below NaN.
+        hit = (summary.rank < summary.confidence) | (summary.label == count_classes(summary))
         return {
             "count": (position, 1),
-            "hits": (position, summary.rank == 0),
+            "hits": (position, hit),
             "confidence": (position, summary.confidence),
             "log_p": summary.log_prob,
             "p": xp.exp(summary.log_prob),
@@ -93,28 +92,14 @@ class Calibration(BuiltIn):
 
     def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         """The scores, from the `totals` that `zeros` names."""
-        count, bad = totals["count"][:-1], totals["count"][-1]
+        count, spoiled = totals["count"][:-1], totals["count"][-1]
         confidence, accuracy = totals["confidence"][:-1] / count, totals["hits"][:-1] / count
         samples, gaps = count.sum(), np.abs(accuracy - confidence)[count > 0]
         scores = dict.fromkeys(["ece", "mce", "nll", "brier"], math.nan)
-        if bad:
-            validation.warn_once(
-                "Calibration NaN",
-                f"calibration is NaN, since {bad} samples had a logit of NaN or +inf, or a label "
-                "that is no class. If they are padding, pass ignore_index= or mask=",
-            )
-        elif samples:
+        _refusals.no_bad_labels(totals["hits"][-1])
+        if samples and not spoiled:
+            _refusals.no_probabilities(totals["distance"] / samples)
             scores["ece"], scores["mce"] = gaps @ count[count > 0] / samples, gaps.max()
             scores["nll"] = abs(totals["log_p"]) / samples
             scores["brier"] = max(1 + (totals["squares"] - 2 * totals["p"]) / samples, 0.0)
-            warn_if_probabilities(totals["distance"] / samples)
         return scores | {"confidence": confidence, "bin_accuracy": accuracy, "count": count.copy()}
-
-
-def warn_if_probabilities(mean_distance: float) -> None:
-    if mean_distance < PROBABILITY_SLACK:
-        validation.warn_once(
-            "probabilities as logits",
-            "each row of logits adds up to 1, so they look like probabilities, and a second "
-            "softmax makes calibration meaningless. Pass the logits, or the probabilities' log",
-        )

@@ -12,10 +12,10 @@ from dualutils._core import validation
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
+from dualutils._core.trees import replace
+from dualutils.metrics import _layout, _refusals
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
-
-_LARGEST_MATRIX = 2**15  # Its state is then 8.6 GB, and its flat index still fits 32 bits.
 
 
 class ClassificationState(NamedTuple):
@@ -38,12 +38,13 @@ class Classification(BuiltIn):
     `f1`, `iou` and `support`.
 
     As in scikit-learn, a class's 0 / 0 is 0, a macro mean is over the classes that were labelled
-    or predicted, and `balanced_accuracy` is over those that were labelled.
+    or predicted, and `balanced_accuracy` is over those that were labelled. A row of NaN, or one
+    that predicts the `ignore_index`, is wrong and predicts no class.
 
     Args:
         num_classes: C, at least 2.
         matrix: Also give `confusion`, `(C, C)` counts with a row for each true class. The state
-            and each update's cost then grow with C squared.
+            then takes 8 bytes for each pair, which every update copies, and not 24 for each class.
 
     >>> metric = Classification(3)
     >>> result = metric.compute(metric.update(metric.init(), [[2, 1, 0]] * 4, [0, 0, 0, 1]))
@@ -61,19 +62,14 @@ class Classification(BuiltIn):
     def __post_init__(self) -> None:
         classes = validation.integer("num_classes", self.num_classes, minimum=2)
         matrix = validation.flag("matrix", self.matrix)
-        if matrix and classes > _LARGEST_MATRIX:
-            raise ValueError(
-                f"a matrix of {classes} classes needs {8 * classes**2 / 1e9:.0f} GB; "
-                "every other score comes without matrix=True"
-            )
         validation.set_fields(self, num_classes=classes, matrix=matrix)
         self._planned()
 
     def zeros(self) -> dict[str, Any]:
-        """The counts. One spare class takes the bad labels, and the rows that are all NaN."""
+        """The counts. One spare class takes the bad labels, and the predictions of no class."""
         size = self.num_classes + 1
         if self.matrix:
-            return {"pairs": np.zeros(size * size, np.int8)}
+            return {"pairs": _layout.counts(self, size * size, "Only `confusion` needs the matrix")}
         return {name: np.zeros(size, np.int8) for name in ("labelled", "predicted", "hits")}
 
     def _check(self, batch: Batch) -> None:
@@ -82,6 +78,11 @@ class Classification(BuiltIn):
                 f"logits must have num_classes={self.num_classes} entries on their class axis, "
                 f"got {count_classes(batch.logits)}"
             )
+
+    def _ignoring(self, backend: Backend, summary: Summary, ignore_index: int) -> Summary:
+        ignored = summary.predicted == ignore_index
+        predicted = backend.xp.where(ignored, self.num_classes, summary.predicted)
+        return replace(summary, predicted=predicted)
 
     def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
         label, predicted, spare = summary.label, summary.predicted, self.num_classes
@@ -97,18 +98,7 @@ class Classification(BuiltIn):
             labelled, predicted, hits = pairs.sum(axis=1), pairs.sum(axis=0), pairs.diagonal()
         else:
             labelled, predicted, hits = totals["labelled"], totals["predicted"], totals["hits"]
-        bad_labels, unpredicted = labelled[-1], predicted[-1] - labelled[-1]
-        if bad_labels:
-            validation.warn_once(
-                "Classification labels",
-                f"{bad_labels} labels were outside [0, {self.num_classes}). They count as wrong in "
-                "accuracy, and in no other score. If they are padding, pass ignore_index=",
-            )
-        if unpredicted:
-            validation.warn_once(
-                "Classification NaN",
-                f"{unpredicted} samples had only NaN logits, and count as wrong",
-            )
+        _refusals.no_bad_labels(labelled[-1])
         scores = _scores(labelled[:-1], predicted[:-1], hits[:-1])
         accuracy = {"accuracy": hits[:-1].sum() / labelled.sum()}
         return accuracy | scores | ({"confusion": pairs[:-1, :-1].copy()} if self.matrix else {})
@@ -146,7 +136,7 @@ def _agreement(support: list[int], predicted: list[int], hits: int) -> dict[str,
         return {"mcc": math.nan, "kappa": math.nan}
     by_chance = _dot(support, predicted)
     excess, pairs = hits * total - by_chance, total * total
-    predicted = [*predicted, total - sum(predicted)]  # Rows of NaN, as one more class.
+    predicted = [*predicted, total - sum(predicted)]  # Those of no class, as one more class.
     spread = (pairs - _dot(support, support)) * (pairs - _dot(predicted, predicted))
     return {
         "mcc": excess / math.sqrt(spread) if spread else 0.0,

@@ -32,6 +32,9 @@ class CollectionState(NamedTuple):
     totals: dict[str, Totals]
     others: dict[str, Any]
 
+    def _from_stored(self, *stored: Any) -> dict[str, Any]:
+        return _layout.from_stored(self, *stored)
+
 
 class Collection:
     """Metrics that take the same batch, as one metric.
@@ -117,9 +120,9 @@ class Collection:
 
         Args:
             state: From `init`, `update` or `merge`. It is left as it was.
-            *batch: The arrays that the metrics take. For a classifier, `(..., C)` logits or their
-                `logits.Summary`, and then `(...)` integer labels.
-            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            *batch: The arrays that the metrics take. For a classifier, `(..., C)` logits, their
+                `logits.Summary` or a `logits.Linear` head, and then `(...)` integer labels.
+            mask: True or nonzero for the samples that count, along the samples' leading axes.
             ignore_index: A label whose samples do not count, in place of the collection's own.
             class_axis: The logits' axis of classes.
             across: A JAX axis name or a torch process group, to add every replica's batch.

@@ -3,8 +3,6 @@
 import math
 from typing import Any, Literal, cast
 
-import numpy as np
-
 from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch, formula
@@ -12,7 +10,6 @@ from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, ArrayT, HostData
 from dualutils.metrics import _reading
-from dualutils.metrics._reading import PROBABILITY_SLACK
 
 Average = Literal["macro", "micro"]
 _Curve = Literal["auroc", "average_precision"]
@@ -29,18 +26,19 @@ def auroc(
 ) -> ArrayT:
     """The exact area under the ROC curve: the chance that a positive outranks a negative.
 
-    Ties count one half, and NaN scores rank last. Scores are ranked as they are, with no softmax.
+    Ties count one half, and NaN scores rank last. Float64 scores on the host keep their order.
 
     Args:
-        scores: `(...)` for two classes, or `(..., C)` with a score for each class.
-        labels: Of the scores' shape, where 0 is negative and all else positive; or `(...)`
-            integer classes for `(..., C)` scores.
-        mask: Boolean, true for the labels that count, along their leading axes.
+        scores: `(...)` for two classes, or `(..., C)` with a score for each class. Beside integer
+            classes, floats outside [0, 1] are logits, and go through a softmax.
+        labels: 0 or 1, of the scores' shape; or `(...)` integer classes for `(..., C)` scores. Any
+            other label raises, or where it cannot be seen makes the result NaN.
+        mask: True or nonzero for the labels that count, along their leading axes.
         ignore_index: A label that does not count, such as -100.
         class_axis: The scores' axis of classes.
-        average: "macro" is the mean of each class's area against the rest, and "micro" pools
-            every score into one curve. Integer classes default to "macro". Labels of the scores'
-            shape default to "micro", or to "macro" if `class_axis` is not -1.
+        average: "macro", the default, is the mean of each class's area against the rest. "micro"
+            pools every score into one curve. Labels of the scores' shape with three or more axes
+            need this or `class_axis`.
 
     Returns:
         A float32 scalar; NaN without both positives and negatives. Integer classes that no
@@ -65,19 +63,19 @@ def average_precision(
     """The mean, over the positives, of the precision among all that score at least as high.
 
     So equal scores share one threshold, as in scikit-learn, and nothing is interpolated. NaN
-    scores rank last. Scores are ranked as they are, with no softmax.
+    scores rank last.
 
     Args:
-        scores: `(...)` for two classes, or `(..., C)` with a score for each class.
-        labels: Of the scores' shape, where 0 is negative and all else positive; or `(...)`
-            integer classes for `(..., C)` scores.
-        mask: Boolean, true for the labels that count, along their leading axes.
+        scores: `(...)` for two classes, or `(..., C)` with a score for each class. Beside integer
+            classes, floats outside [0, 1] are logits, and go through a softmax.
+        labels: 0 or 1, of the scores' shape; or `(...)` integer classes for `(..., C)` scores. Any
+            other label raises, or where it cannot be seen makes the result NaN.
+        mask: True or nonzero for the labels that count, along their leading axes.
         ignore_index: A label that does not count, such as -100.
         class_axis: The scores' axis of classes.
         average: "macro", the default, is the mean of each class's value against the rest.
             "micro" pools every score into one curve. Labels of the scores' shape with three or
-            more axes need this or `class_axis`. Two classes warn without it, since the usual score
-            is that of `scores[:, 1]` alone.
+            more axes need this or `class_axis`. Without it, two classes give the value of class 1.
 
     Returns:
         A float32 scalar: 0 without positives, and NaN without samples. Integer classes that no
@@ -92,72 +90,31 @@ def average_precision(
 
 def _read_and_score(curve: _Curve, given: _reading.Given, average: Average | None) -> Array:
     ignore_index = class_labels.read_ignore_index(given.ignore_index)
-    backend, (scores, labels, mask) = dispatch(
-        scores=given.scores, labels=given.labels, mask=given.mask
-    )
-    validation.require_real(backend, "scores", scores)
-    scores = _reading.keep_order(backend, given.scores, scores)
-    scores, labels, mask = _reading.read_scores(backend, Batch(scores, labels, mask), given)
-    has_columns = scores.ndim > labels.ndim or (scores.ndim > 1 and scores.shape[-1] > 1)
     if average is not None:
-        macro = validation.choice("average", average, ("macro", "micro")) == "macro"
-    elif not has_columns or scores.ndim > labels.ndim or given.class_axis != -1:
-        macro = True
-    else:
-        macro = _default_for_equal_shapes(curve, tuple(scores.shape))
-    if scores.ndim > labels.ndim:
-        _warn_if_logits(backend, curve, given)
-        # The two classes' ROC curves have one area, but their precisions differ.
-        if curve == "average_precision" and average is None and scores.shape[-1] == 2:
-            validation.warn_once(
-                "average_precision of two columns",
-                "average_precision of two columns is the mean over both classes, which hides a "
-                'rare one. Pass scores[:, 1] to score class 1, or average="macro" for the mean',
-            )
+        validation.choice("average", average, ("macro", "micro"))
+    backend, arrays = dispatch(scores=given.scores, labels=given.labels, mask=given.mask)
+    batch = _reading.read_scores(backend, Batch(*arrays), given)
+    keys = _reading.read_keys(backend, arrays[0], given)
+    shape, by_class = tuple(batch.logits.shape), _reading.has_classes(batch)
+    has_columns = by_class or (len(shape) > 1 and shape[-1] > 1)
+    is_open = average is None and given.class_axis == -1
+    if is_open and has_columns and not by_class and len(shape) > 2:
+        raise ValueError(
+            f'scores and labels of shape {shape} can be read two ways. Pass average="macro" if the '
+            'last axis holds a label for each class, or average="micro" to pool all scores into '
+            "one curve"
+        )
     area, lacking = _area(
         backend,
-        scores,
-        labels,
-        mask,
+        batch,
+        None if keys is None else backend.xp.reshape(keys, shape),
         curve=curve,
-        macro=macro and has_columns,
+        macro=has_columns and average != "micro",
+        binary=by_class and shape[-1] == 2 and average is None,
         ignore_index=ignore_index,
     )
     _warn_if_lacking(backend, curve, lacking, given)
     return area
-
-
-def _default_for_equal_shapes(curve: _Curve, shape: tuple[int, ...]) -> bool:
-    """Whether the last axis holds labels of their own, or only more samples."""
-    choices = (
-        'Pass average="macro" if the last axis holds a label for each class, or average="micro" '
-        "to pool all scores into one curve"
-    )
-    if curve == "average_precision":
-        if len(shape) > 2:
-            raise ValueError(f"scores and labels of shape {shape} can be read two ways. {choices}")
-        return True
-    if len(shape) == 2:
-        validation.warn_once(
-            "auroc pools", f"auroc pools scores and labels of one shape. {choices}"
-        )
-    return False
-
-
-def _warn_if_logits(backend: Backend, curve: _Curve, given: _reading.Given) -> None:
-    scores = backend.peek(given.scores)
-    if scores is None or scores.size == 0:
-        return
-    rows = np.moveaxis(scores, given.class_axis, -1)
-    rows = rows[(0,) * (rows.ndim - 2)][:8].astype(np.float64)
-    with np.errstate(all="ignore"):
-        sums = np.stack([rows.sum(axis=-1), np.exp(rows).sum(axis=-1)])
-    if (np.abs(sums - 1) > PROBABILITY_SLACK).all():
-        validation.warn_once(
-            ("logits as scores", curve),
-            f"{curve} ranks each class's scores as they are, and these are not probabilities. "
-            "Pass the softmax of logits; or, to rank raw scores, one-hot labels and average=",
-        )
 
 
 def _warn_if_lacking(
@@ -184,32 +141,38 @@ def _warn_if_lacking(
 @formula()
 def _area(
     backend: Backend,
-    scores: Array,
-    labels: Array,
-    mask: Array,
+    batch: Batch,
+    keys: Array,
     *,
     curve: _Curve,
     macro: bool,
+    binary: bool,
     ignore_index: int | None,
 ) -> tuple[Array, Array]:
     """The area, and whether there were samples but some curve lacked a class."""
-    xp, by_class = backend.xp, scores.ndim > labels.ndim
+    xp, (scores, labels, mask), by_class = backend.xp, batch, _reading.has_classes(batch)
     counted = class_labels.counted(labels, mask, ignore_index)
     counted = numerics.mask_or_ones(backend, labels, counted)
+    # Widened, since autocast refuses to join arrays of the other half precision.
+    scores = backend.widen(scores) if backend.kind(scores) == "float" else scores
+    keys = scores if keys is None else keys
     if by_class:
         classes = xp.arange(scores.shape[-1], device=backend.device(scores))
         positive = labels[..., None] == classes
         spoiled = xp.any(counted & ~xp.any(positive, axis=-1))
         counted = counted[..., None]
+        if backend.kind(scores) == "float":
+            are_logits = xp.any(counted & ((scores < 0) | (scores > 1)))
+            keys = xp.where(are_logits, _log_softmax(backend, scores), keys)
+        if binary:
+            keys, positive, by_class = keys[..., 1:], positive[..., 1:], False
     else:
-        positive, spoiled = labels != 0, xp.any(counted & (labels != labels))
+        positive = labels == 1
+        spoiled = xp.any(counted & ~positive & (labels != 0))
 
-    curves = scores.shape[-1] if macro else 1
-    shape = (math.prod(scores.shape) // curves, curves)
-    # Widened, since autocast refuses to join arrays of the other half precision.
-    scores = backend.stop_gradient(scores)
-    scores = backend.widen(scores) if backend.kind(scores) == "float" else scores
-    rows = [xp.reshape(x, shape).T for x in (scores, counted & positive, counted & ~positive)]
+    curves = keys.shape[-1] if macro else 1
+    shape = (math.prod(keys.shape) // curves, curves)
+    rows = [xp.reshape(x, shape).T for x in (keys, counted & positive, counted & ~positive)]
     positives, negatives = _count_per_score(backend, *rows)
     areas = (_roc if curve == "auroc" else _precision)(backend, positives, negatives)
 
@@ -219,6 +182,15 @@ def _area(
     area = xp.sum(xp.where(included, areas, 0.0)) / xp.sum(backend.widen(included))
     lacking = xp.any(has_positives | has_negatives) & ~xp.all(whole)
     return xp.where(spoiled, math.nan, area), lacking
+
+
+def _log_softmax(backend: Backend, logits: Array) -> Array:
+    """The top class is kept out of the sum, or all that lead by 17 or more would tie at 0."""
+    xp = backend.xp
+    gaps = logits - xp.max(logits, axis=-1, keepdims=True)
+    others = xp.sum(xp.where(gaps == 0, 0.0, xp.exp(gaps)), axis=-1, keepdims=True)
+    tops = xp.sum(xp.astype(gaps == 0, gaps.dtype), axis=-1, keepdims=True)
+    return gaps - xp.log1p(others + (tops - 1))
 
 
 def _count_per_score(backend: Backend, scores: Array, *groups: Array) -> list[Array]:

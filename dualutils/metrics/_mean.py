@@ -59,7 +59,7 @@ class Mean:
             weights: How much each sample counts, in place of 1: a number, or an array along the
                 samples' leading axes. For a batch's mean loss, pass its number of tokens. A sample
                 of weight 0 is left out, even if it is NaN.
-            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            mask: True or nonzero for the samples that count, along the samples' leading axes.
             across: A JAX axis name or a torch process group, to add every replica's batch.
 
         Returns:

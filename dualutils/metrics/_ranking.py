@@ -9,7 +9,7 @@ from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
-from dualutils._core.logits.summary import count_classes
+from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.trees import replace
 from dualutils._core.types import Array, ArrayT, HostData
@@ -30,6 +30,8 @@ class TopK(NamedTuple, Generic[ArrayT]):
 
 def topk(x: ArrayT | HostData, k: int) -> TopK[ArrayT]:
     """The k largest entries along the last axis. Ties go to the lowest index, and NaN is last.
+
+    Under `jit`, XLA gathers a sharded batch to rank it. Inside `shard_map` nothing moves.
 
     Args:
         x: `(..., N)` real numbers.
@@ -69,10 +71,10 @@ def topk_correct(
     """Whether each label is among the k highest of its logits.
 
     Args:
-        logits: `(..., C)` scores, or their `logits.Summary`.
+        logits: `(..., C)` scores, their `logits.Summary`, or a `logits.Linear` head.
         labels: `(...)` integer classes.
         k: How many guesses count. It may exceed C.
-        mask: Boolean, true for the samples that count, along the samples' leading axes.
+        mask: True or nonzero for the samples that count, along the samples' leading axes.
         ignore_index: A label whose samples do not count, such as -100.
         class_axis: The logits' axis of classes.
 
@@ -89,7 +91,8 @@ def topk_correct(
 
 @formula(per_sample=True)
 def _correct(backend: Backend, batch: Batch, *, k: int, ignore_index: int | None) -> Array:
-    return _hits(backend, batch, (k,), ignore_index)[0][0]
+    summary = batches.summarize(backend, batch, ignore_index, ("rank",))
+    return numerics.combine_masks(_is_within(summary, k), summary.mask)
 
 
 def topk_accuracy(
@@ -104,15 +107,16 @@ def topk_accuracy(
     """The fraction of labels that are among the k highest of their logits.
 
     Args:
-        logits: `(..., C)` scores, or their `logits.Summary`.
+        logits: `(..., C)` scores, their `logits.Summary`, or a `logits.Linear` head.
         labels: `(...)` integer classes.
         k: How many guesses count, or several such numbers.
-        mask: Boolean, true for the samples that count, along the samples' leading axes.
+        mask: True or nonzero for the samples that count, along the samples' leading axes.
         ignore_index: A label whose samples do not count, such as -100.
         class_axis: The logits' axis of classes.
 
     Returns:
-        A float32 scalar, or a vector for several k. It is NaN if no sample counts.
+        A float32 scalar, or a vector for several k. It is NaN if no sample counts. A label that is
+        no class raises, or where it cannot be seen makes it NaN.
 
     >>> topk_accuracy([[0.1, 0.7, 0.2], [0.5, 0.3, 0.2]], [2, 0], k=(1, 2)).tolist()
     [0.5, 1.0]
@@ -128,13 +132,15 @@ def topk_accuracy(
 def _accuracy(
     backend: Backend, batch: Batch, *, ks: tuple[int, ...], single: bool, ignore_index: int | None
 ) -> Array:
-    xp, (flags, mask) = backend.xp, _hits(backend, batch, ks, ignore_index)
-    size = math.prod(batch.labels.shape)
-    hits = xp.sum(xp.reshape(flags, (len(ks), size)), axis=1, dtype=xp.float32)
-    samples = size if mask is None else xp.sum(mask, dtype=xp.float32)
-    # Clipping gives the samples, but hides from XLA that they are one number. It would multiply by
-    # the reciprocal, and 41 of 41 would be 0.99999994.
-    accuracy = hits / hits.clip(samples)
+    xp, summary = backend.xp, batches.summarize(backend, batch, ignore_index, ("rank", "label"))
+    known = summary.label < count_classes(summary)
+    # A label that is no class gives 0 / 0. Each k has its own count of the samples, since XLA would
+    # multiply by the reciprocal of a shared one, and 41 of 41 would be 0.99999994.
+    rows = xp.stack([_is_within(summary, k) for k in ks] + [known] * len(ks)) / known
+    rows = numerics.where_valid(backend, summary.mask, rows, 0.0)
+    shape = 2, len(ks), math.prod(known.shape)
+    counts = xp.sum(xp.reshape(rows, shape), axis=-1, dtype=xp.float32)
+    accuracy = counts[0] / counts[1]
     return accuracy[0] if single else accuracy
 
 
@@ -146,7 +152,7 @@ def read_ks(k: Any) -> tuple[int, ...]:
 
 
 def warn_if_always_right(ks: tuple[int, ...], classes: int) -> None:
-    if max(ks) >= classes > 1:
+    if max(ks) >= classes:
         validation.warn_once(
             "k covers every class",
             "k is at least the number of classes, so that accuracy is 1 whatever the model "
@@ -155,17 +161,11 @@ def warn_if_always_right(ks: tuple[int, ...], classes: int) -> None:
 
 
 def _read(given: _reading.Given) -> tuple[Backend, Batch]:
-    backend, arrays, _ = _reading.dispatch_batch(given)
+    backend, arrays, _ = _reading.dispatch_batch(given, False)
     batch = _reading.read_logits(backend, arrays, given)
     keys = _reading.read_keys(backend, arrays.logits, given)
     return backend, batch if keys is None else replace(batch, logits=keys)
 
 
-def _hits(
-    backend: Backend, batch: Batch, ks: tuple[int, ...], ignore_index: int | None
-) -> tuple[Array, Array]:
-    """Whether each sample counts and is right, with a first axis for the ks; and the mask."""
-    summary = batches.summarize(backend, batch, ignore_index, ("rank",))
-    within = [summary.rank < min(k, count_classes(summary)) for k in ks]
-    stacked = within[0][None] if len(ks) == 1 else backend.xp.stack(within)
-    return numerics.combine_masks(stacked, summary.mask), summary.mask
+def _is_within(summary: Summary, k: int) -> Array:
+    return summary.rank < min(k, count_classes(summary))

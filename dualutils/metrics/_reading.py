@@ -15,8 +15,6 @@ from dualutils._core.protocol import Backend
 from dualutils._core.trees import replace
 from dualutils._core.types import Array
 
-# How far from 1 a row of probabilities may add up. bfloat16 rounds each entry by up to 0.4%.
-PROBABILITY_SLACK = 0.01
 _SMALLEST_NORMAL_BITS = 1 << 23  # Of float32. XLA would flush the numbers below it to zero.
 
 
@@ -45,8 +43,12 @@ def keep_order(backend: Backend, given: Any, scores: Array) -> Array:
     return backend.adopt("scores", np.where(np.isnan(values), np.float32("nan"), keys), scores)
 
 
-def dispatch_batch(given: Given, **others: Any) -> tuple[Backend, Batch, list[Any]]:
-    return batches.dispatch_logits(Batch(given.scores, given.labels, given.mask), **others)
+def dispatch_batch(given: Given, whole: bool, **others: Any) -> tuple[Backend, Batch, list[Any]]:
+    """A head becomes its summary, unless the `whole` logits are needed."""
+    batch = Batch(given.scores, given.labels, given.mask)
+    if whole:
+        return batches.dispatch_logits(batch, **others)
+    return batches.dispatch_summarized(batch, given.ignore_index, given.class_axis, **others)
 
 
 def read_keys(backend: Backend, logits: Array, given: Given) -> Array:
@@ -65,10 +67,9 @@ def read_logits(backend: Backend, arrays: Batch, given: Given) -> Batch:
         given.class_axis,
     )
     if count_classes(batch.logits) == 1:
-        validation.warn_once(
-            "one logit",
+        raise ValueError(
             "logits have one column, so there is only one class to predict. For a binary "
-            "classifier's single logit z, pass the two columns (0, z)",
+            "classifier's single logit z, pass the two columns (0, z)"
         )
     return batches.without_gradient(backend, batch)
 
@@ -97,6 +98,7 @@ def read_scores(backend: Backend, arrays: Batch, given: Given) -> Batch:
     validation.require_real(backend, "labels", labels)
     axis = given.class_axis
     moved = class_labels.classes_last(backend, scores, axis, "scores")
+    one_each = labels.ndim != scores.ndim and min(labels.ndim, scores.ndim) > 1
     if tuple(labels.shape) == tuple(scores.shape):
         if mask is not None and mask.ndim == scores.ndim:
             mask = class_labels.classes_last(backend, mask, axis, "mask")
@@ -108,6 +110,8 @@ def read_scores(backend: Backend, arrays: Batch, given: Given) -> Batch:
     labels = validation.per_sample("labels", labels, tuple(scores.shape))
     mask = validation.sample_mask(backend, mask, tuple(scores.shape))
     check_binary_labels(backend, given)
+    if one_each:  # The axis of 1 stays, to show that the one before it holds no classes.
+        scores, labels, mask = [x if x is None else x[..., None] for x in (scores, labels, mask)]
     return Batch(backend.stop_gradient(scores), comparable(backend, labels), mask)
 
 
@@ -128,13 +132,13 @@ def visible_labels(backend: Backend, given: Given) -> Any:
     if values is None or (counted is None and given.mask is not None):
         return None
     if counted is not None and values.size:
-        values = values.reshape(counted.size, -1)[counted.reshape(-1)]
+        values = values.reshape(counted.size, -1)[counted.reshape(-1) != 0]
     values = values.reshape(-1)
     return values if given.ignore_index is None else values[values != given.ignore_index]
 
 
 def check_binary_labels(backend: Backend, given: Given, *, many_positives: bool = False) -> None:
-    """Refuse NaN, and warn of labels that only count as positive because they are not 0."""
+    """Refuse labels other than 0 and 1, or with `many_positives` below 0, if they can be seen."""
     values = visible_labels(backend, given)
     if values is None:
         return
@@ -145,13 +149,10 @@ def check_binary_labels(backend: Backend, given: Given, *, many_positives: bool 
         return
     label = odd.min()
     if label == -1:
-        cause, remedy = "signs", "For labels of -1 and 1, pass labels > 0; to skip -1, ignore_index"
+        remedy = "For labels of -1 and 1, pass labels > 0; to skip -1, pass ignore_index=-1"
     elif label < 0 or label == 255:
-        cause, remedy = "padding", f"To skip such samples, pass ignore_index={label}"
+        remedy = f"To skip such samples, pass ignore_index={label:g}"
     else:
-        cause = "classes"
         remedy = "For several classes pass a score for each, and for two pass booleans"
-    validation.warn_once(
-        ("binary labels", cause),
-        f"labels hold {label}, and every label but 0 counts as positive. {remedy}",
-    )
+    expected = "at least 0" if many_positives else "0 or 1"
+    raise ValueError(f"labels must be {expected}, got {label:g}. {remedy}")

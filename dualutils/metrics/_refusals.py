@@ -1,6 +1,6 @@
 """Errors for bad input that an update could not see, and so has counted in its state."""
 
-from dualutils.metrics._reading import PROBABILITY_SLACK
+from dualutils._core.labels import ARE_PROBABILITIES, PROBABILITY_SLACK
 
 
 def no_bad_labels(count: int) -> None:
@@ -14,7 +14,10 @@ def no_bad_labels(count: int) -> None:
 def no_probabilities(mean_distance: float) -> None:
     """`mean_distance` is that of the rows' sums from 1."""
     if mean_distance < PROBABILITY_SLACK:
-        raise ValueError(
-            "each row of logits adds up to 1, so they are probabilities, which a second softmax "
-            "would flatten. Pass the logits, or the probabilities' log"
-        )
+        raise ValueError(ARE_PROBABILITIES)
+
+
+def no_probability_rows(rows: int, samples: int) -> None:
+    """`rows` of the `samples` added up to 1, which a few rows of logits do by chance."""
+    if rows > samples / 2:
+        raise ValueError(ARE_PROBABILITIES)

@@ -50,7 +50,10 @@ class Summed:
 
     Write `zeros`, `terms` and `result`. The base adds masks, `merge`, `across`, exact counts and
     compensated sums. A state is refused by a metric of another class, or with other public
-    attributes that are numbers or strings.
+    attributes that are numbers or strings. So do not change those after `init`, and keep what
+    differs between ranks in an attribute that starts with `_`.
+
+    Counts are exact up to 2**61, for batches of under 2**31 samples. Sums must fit float32's range.
 
     >>> class Close(Summed):
     ...     def zeros(self):
@@ -65,6 +68,7 @@ class Summed:
 
     _state: ClassVar[type[Any]] = SummedState
     _reads: ClassVar[_update.Reads] = "anything"
+    _added: ClassVar[tuple[str, ...]] = ()  # The counts that the states of 0.2.0 lack.
     _plan: tuple[_layout.Layout, _update.Member] | None = None
 
     def zeros(self) -> Mapping[str, Any]:
@@ -119,7 +123,7 @@ class Summed:
             state: From `init`, `update` or `merge`. It is left as it was.
             *batch: The arrays that `terms` takes. For a classifier, `(..., C)` logits and then
                 `(...)` integer labels.
-            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            mask: True or nonzero for the samples that count, along the samples' leading axes.
             ignore_index: A label whose samples do not count, such as -100. The labels are the
                 last array.
             class_axis: The first array's axis of classes. `terms` gets it as the last axis.
@@ -168,16 +172,19 @@ class Summed:
         """Worked out once, so that torch.compile does not trace it."""
         if self._plan is not None:
             return self._plan
-        slots = _layout.read_slots(type(self).__name__, self.zeros())
+        slots = _layout.read_slots(type(self).__name__, self.zeros(), self._added)
         built_in = type(self).terms is BuiltIn.terms
         if not built_in:
             if not slots:
                 raise ValueError(f"{type(self).__name__}.zeros must declare at least one total")
             slots.append(Slot(_layout.SAMPLES, True, ()))
-        layout = _layout.make(_layout.describe(self), slots)
+        layout = _layout.make(_layout.describe(self), slots, self._ks())
         plan = layout, _update.Member(self, layout.slots, self._reads, built_in)
         object.__setattr__(self, "_plan", plan)  # A subclass may be a frozen dataclass.
         return plan
+
+    def _ks(self) -> Any:
+        return ()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plan"}
@@ -188,6 +195,10 @@ class BuiltIn(Summed):
 
     _reads: ClassVar[_update.Reads] = "logits"
     _fields: ClassVar[tuple[str, ...]] = FIELDS  # Those of the summary that its terms read.
+
+    def _needs_logits(self) -> bool:
+        """Whether a summary will not do, so that a head must give its whole logits."""
+        return False
 
     def update(  # type: ignore[override]
         self,
@@ -204,9 +215,9 @@ class BuiltIn(Summed):
 
         Args:
             state: From `init`, `update` or `merge`. It is left as it was.
-            logits: `(..., C)` scores, or their `logits.Summary`.
+            logits: `(..., C)` scores, their `logits.Summary`, or a `logits.Linear` head.
             labels: `(...)` integer classes.
-            mask: Boolean, true for the samples that count, along the samples' leading axes.
+            mask: True or nonzero for the samples that count, along the samples' leading axes.
             ignore_index: A label whose samples do not count, such as -100.
             class_axis: The logits' axis of classes.
             across: A JAX axis name or a torch process group, to add every replica's batch.
@@ -221,6 +232,10 @@ class BuiltIn(Summed):
         backend, (logits, labels) = dispatch(logits=logits, labels=labels)
         batch = Batch(logits, labels, None)
         return self._terms(backend, batch, _reading.summarize(backend, batch, None, None, FIELDS))
+
+    def _ignoring(self, backend: Backend, summary: Summary, ignore_index: int) -> Summary:
+        """The summary as `_terms` is to see it, when one of the classes is the `ignore_index`."""
+        return summary
 
     def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
         """`terms`, with every index in range, whatever a sample holds."""

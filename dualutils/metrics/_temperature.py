@@ -12,7 +12,7 @@ from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array
-from dualutils.metrics import _calibration, _reading
+from dualutils.metrics import _reading, _refusals
 
 _WIDEST_SEARCH = 60.0  # In the temperature's logarithm.
 _FIELDS = ("log_prob", "sum_of_logits", "margin", "label")
@@ -34,7 +34,7 @@ def fit_temperature(
     Args:
         logits: `(..., C)` logits or log-probabilities. -inf rules a class out.
         labels: `(...)` integer classes.
-        mask: Boolean, true for the samples that count, along the samples' leading axes.
+        mask: True or nonzero for the samples that count, along the samples' leading axes.
         ignore_index: A label whose samples do not count, such as -100.
         class_axis: The logits' axis of classes.
 
@@ -43,7 +43,7 @@ def fit_temperature(
 
     Raises:
         ValueError: If no temperature is best: no sample counts, none is wrong, the logits are no
-            better than chance, or one of them is NaN.
+            better than chance, or one of them is NaN. Also if they are probabilities.
 
     >>> round(fit_temperature([[2.0, 0.0]] * 4, [0, 0, 0, 1]), 4)  # 2 / ln 3
     1.8205
@@ -63,7 +63,7 @@ def fit_temperature(
             f"{bad:.0f} samples have a logit of NaN or +inf, -inf at their label, or a label that "
             "is no class. If they are padding, pass ignore_index= or mask="
         )
-    _calibration.warn_if_probabilities(distance / samples)
+    _refusals.no_probabilities(distance / samples)
     if not wrong:
         raise ValueError(
             "no sample is misclassified, so the loss falls for ever as the temperature goes to 0. "

@@ -26,6 +26,7 @@ class Slot(NamedTuple):
     name: str
     exact: bool
     shape: tuple[int, ...]
+    added: bool = False  # Since 0.2.0. Such counts come last, so an older tally only lacks its end.
 
 
 class Term(NamedTuple):
@@ -55,17 +56,35 @@ def zeros(slots: Sequence[Slot]) -> Totals:
     return Totals(tallies.zeros(counts) if counts else None, total, lost)
 
 
-def of_batch(
-    backend: Backend, terms: Sequence[tuple[Slot, Term]], mask: Array, replicas: Replicas
-) -> tuple[Array, Array]:
-    """The counts and sums of a term for each slot, in order. Positions must be in range."""
-    counts = _sum_slots(backend, [pair for pair in terms if pair[0].exact], mask)
-    sums = _sum_slots(backend, [pair for pair in terms if not pair[0].exact], mask)
+def add_batch(
+    backend: Backend,
+    totals: Totals,
+    terms: Sequence[tuple[Slot, Term]],
+    mask: Array,
+    replicas: Replicas,
+) -> Totals:
+    """`totals` with a term added to each slot, in order. Positions must be in range."""
+    xp, (tally, total, lost) = backend.xp, totals
+    exact = [x for added in (False, True) for x in terms if x[0].exact and x[0].added == added]
+    few = replicas is None and all([_counts_few(backend, term) for _, term in exact])  # noqa: C419
+    counts = _sum_slots(backend, exact, mask, xp.int32 if few else None)
+    sums = _sum_slots(backend, [pair for pair in terms if not pair[0].exact], mask, None)
     joined = _over_replicas(backend, [x for x in (counts, sums) if x is not None], replicas)
-    return None if counts is None else joined[0], None if sums is None else joined[-1]
+    if tally is not None:
+        tally = tallies.add(backend, tally, joined[0], few=few)
+    if total is not None:
+        total, lost = _kahan_add(backend, total, joined[-1] + lost)
+    return Totals(tally, total, lost)
 
 
-def _sum_slots(backend: Backend, terms: list[tuple[Slot, Term]], mask: Array) -> Array:
+def _counts_few(backend: Backend, term: Term) -> bool:
+    """Whether it adds less than a tally's low digit holds. Then 32 bits do, at half the cost."""
+    if term.position is None or not (term.value is None or backend.kind(term.value) == "bool"):
+        return False
+    return math.prod(term.position.shape) <= tallies.LOW_MASK
+
+
+def _sum_slots(backend: Backend, terms: list[tuple[Slot, Term]], mask: Array, dtype: Any) -> Array:
     """The slots' entries, end to end. Neighbours of one form are stacked, to share launches."""
     runs: list[list[tuple[Slot, Term]]] = []
     for pair in terms:
@@ -73,45 +92,51 @@ def _sum_slots(backend: Backend, terms: list[tuple[Slot, Term]], mask: Array) ->
             runs[-1].append(pair)
         else:
             runs.append([pair])
-    flats = [_sum_run(backend, run, mask) for run in runs]
+    flats = [_sum_run(backend, run, mask, dtype) for run in runs]
     return None if len(flats) == 0 else flats[0] if len(flats) == 1 else backend.xp.concat(flats)
 
 
 def _can_stack(first: tuple[Slot, Term], other: tuple[Slot, Term]) -> bool:
     (slot, a), (other_slot, b) = first, other
     if a.position is not None and b.position is not None:
-        return bool(slot.exact and a.position.shape == b.position.shape)
+        # AUROC's digits have a few positions for each sample.
+        several = other_slot.added and a.position.shape == b.position.shape[:-1]
+        return bool(slot.exact and (several or a.position.shape == b.position.shape))
     scalars = a.position is None and b.position is None and slot.shape == other_slot.shape == ()
     return bool(scalars and a.value.shape == b.value.shape and a.value.dtype == b.value.dtype)
 
 
-def _sum_run(backend: Backend, run: list[tuple[Slot, Term]], mask: Array) -> Array:
+def _sum_run(backend: Backend, run: list[tuple[Slot, Term]], mask: Array, dtype: Any) -> Array:
     xp, (slot, (position, value)) = backend.xp, run[0]
-    if position is None:
-        if len(run) > 1:
-            slot = Slot(slot.name, slot.exact, (len(run),))
-            value = xp.stack([term.value for _, term in run], axis=-1)
+    if position is None and len(run) == 1:
         return _sum_whole(backend, slot, _masked(backend, slot, value, mask, len(slot.shape)))
+    if position is None:
+        mask = validation.sample_mask(backend, mask, tuple(value.shape))
+        rows = xp.stack([term.value for _, term in run])
+        mask = None if mask is None else xp.broadcast_to(mask, rows.shape)
+        rows = _masked(backend, slot, rows, mask, 0)
+        return xp.sum(xp.reshape(rows, (len(run), math.prod(value.shape))), axis=1)
     if not slot.exact:
         return _sum_by_position(backend, slot, position, _masked(backend, slot, value, mask, 0))
-    size, positions, values = 0, [], []
-    ones = xp.ones_like(position, dtype=xp.bool)
+
+    size, columns, dtype = 0, [], position.dtype if dtype is None else dtype
     for each, term in run:
-        positions.append(term.position + size if size else term.position)
-        values.append(ones if term.value is None else term.value)
+        moved = term.position + size if size else term.position
+        columns.append(moved if moved.ndim > position.ndim else moved[..., None])
         size += each.shape[0]
-    position, value = [xp.stack(x, axis=-1) for x in (positions, values)]
-    counted = _masked(backend, slot, value, mask, 1)
-    return _sum_by_position(backend, Slot(slot.name, True, (size,)), position, counted)
-
-
-def add(backend: Backend, totals: Totals, counts: Array, sums: Array) -> Totals:
-    tally, total, lost = totals
-    if tally is not None:
-        tally = tallies.add(backend, tally, counts)
-    if total is not None:
-        total, lost = _kahan_add(backend, total, sums + lost)
-    return Totals(tally, total, lost)
+    joined = columns[0] if len(run) == 1 else xp.concat(columns, axis=-1)
+    if all([term.value is None for _, term in run]):  # noqa: C419
+        value = xp.ones_like(joined, dtype=dtype)
+    else:
+        ones = xp.ones_like(columns[0], dtype=xp.bool)
+        values = [
+            xp.broadcast_to(ones, x.shape) if term.value is None else term.value[..., None]
+            for x, (_, term) in zip(columns, run, strict=True)
+        ]
+        value = xp.astype(xp.concat(values, axis=-1), dtype, copy=False)
+    if mask is not None:
+        value = value * validation.sample_mask(backend, mask, tuple(position.shape))[..., None]
+    return _sum_by_position(backend, Slot(slot.name, True, (size,)), joined, value)
 
 
 def _over_replicas(backend: Backend, vectors: list[Array], replicas: Replicas) -> list[Array]:
@@ -187,8 +212,8 @@ def read(totals: Totals, layouts: Sequence[Sequence[Slot]]) -> list[dict[str, An
     if totals.total is not None:
         rest[False] = sum(backend_of(x).to_numpy(x).astype(np.float64) for x in totals[1:])
     found: list[dict[str, Any]] = [{} for _ in layouts]
-    for named, slots in zip(found, layouts, strict=True):
-        for name, exact, shape in slots:
-            entries, rest[exact] = np.split(rest[exact], [math.prod(shape)])
-            named[name] = entries.reshape(shape)[()]
+    places = [(named, slot) for named, slots in zip(found, layouts, strict=True) for slot in slots]
+    for named, (name, exact, shape, _) in sorted(places, key=lambda place: place[1].added):
+        entries, rest[exact] = np.split(rest[exact], [math.prod(shape)])
+        named[name] = entries.reshape(shape)[()]
     return found

@@ -10,7 +10,7 @@ from dualutils._core.backends import load_backend
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
-from dualutils._core.logits.summary import FIELDS, Summary
+from dualutils._core.logits.summary import FIELDS, Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.trees import replace
 from dualutils._core.types import Across, Array, Replicas
@@ -32,7 +32,6 @@ class Member(NamedTuple):
     slots: tuple[Slot, ...]
     reads: Reads
     built_in: bool
-    alone: bool = False  # An accuracy outside a collection, which adds only its `_kept` counts.
 
 
 def update(
@@ -65,7 +64,8 @@ def update(
         if len(arrays) != 2:
             first = "scores" if reads == "scores" else "logits"
             raise TypeError(f"update needs {first} and labels, got {len(arrays)} arrays")
-        backend, dispatched, (totals,) = _reading.dispatch_batch(given, state=totals)
+        whole = any([not m.built_in or m.metric._needs_logits() for m in members])  # noqa: C419
+        backend, dispatched, (totals,) = _reading.dispatch_batch(given, whole, state=totals)
         keys = None
         if reads == "logits":
             batch = _reading.read_logits(backend, dispatched, given)
@@ -126,17 +126,19 @@ def _add(
             if summary is None
             else summary.mask
         )
+        classes = 0 if summary is None else count_classes(summary)
+        ignores_a_class = ignore_index is not None and 0 <= ignore_index < classes
     pairs = []
     for i, member in enumerate(plan):
         if member.built_in:
-            named = member.metric._terms(backend, batch, summary)
+            seen = summary
+            if ignores_a_class:
+                seen = member.metric._ignoring(backend, summary, ignore_index)
+            named = member.metric._terms(backend, batch, seen)
             pairs += [(slot, _as_term(named[slot.name])) for slot in member.slots]
         else:
             pairs += [(member.slots[j], terms[i][j]) for j in range(len(member.slots))]
-    counts, sums = _totals.of_batch(backend, pairs, mask, replicas)
-    if plan[0].alone:
-        counts = plan[0].metric._kept(backend.xp, counts)
-    return _totals.add(backend, totals, counts, sums)
+    return _totals.add_batch(backend, totals, pairs, mask, replicas)
 
 
 def _small_host_views(backend: Backend, arrays: list[Array]) -> list[Array] | None:
@@ -164,7 +166,7 @@ def _read_anything(
         validation.require_real(backend, f"batch[{i}]", x)
     batch[0] = class_labels.classes_last(backend, batch[0], given.class_axis, "batch[0]")
     if mask is not None:
-        validation.require_kind(backend, "mask", mask, "bool")
+        mask = validation.as_mask(backend, mask)
     if given.ignore_index is not None:
         mask = validation.sample_mask(backend, mask, tuple(batch[-1].shape))
     return batch, mask

@@ -53,10 +53,10 @@ def test_auroc_reference(run, inputs, expected):
 
 @given(
     scores=arrays(np.float32, 12, elements=st.sampled_from([NAN, INF, -INF, 0.0, -0.0, 1.0, 2.0])),
-    labels=arrays(np.int64, 12, elements=st.integers(-1, 1), fill=st.nothing()),
+    labels=arrays(np.int64, 12, elements=st.integers(0, 1), fill=st.nothing()),
     mask=arrays(bool, 12, elements=st.sampled_from([True, True, False]), fill=st.nothing()),
 )
-@pytest.mark.filterwarnings("ignore:labels hold -1", "ignore:auroc needs positives")
+@pytest.mark.filterwarnings("ignore:auroc needs positives")
 def test_auroc_counts_pairs(eager, scores, labels, mask):
     finite = np.nan_to_num(scores, nan=-9, neginf=-8, posinf=8)
     gaps = finite[mask & (labels != 0), None] - finite[mask & (labels == 0)]

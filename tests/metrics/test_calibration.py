@@ -66,20 +66,22 @@ def test_many_batches_keep_their_digits():
     assert metric.compute(state)["nll"] == pytest.approx(math.log(1 + math.e**2), rel=2e-7)
 
 
-def test_probabilities_are_noticed_even_on_a_device(run):
+def test_probabilities_are_refused_even_on_a_device(run):
     case = make_case("plain")
-    with pytest.warns(UserWarning, match="look like probabilities"):
+    with pytest.raises(ValueError, match="they are probabilities"):
         score(run, Calibration(), case._replace(logits=softmax(case.logits, axis=-1)))
 
 
-@pytest.mark.parametrize(("row", "label"), [([NAN, 0], 1), ([INF, 0], 0), ([2, 0], -100)])
-def test_a_bad_sample_gives_nan_and_says_why(traced, row, label):
-    metric, batch = Calibration(), (traced.array([[3.0, 0.0], row]), traced.array([0, label]))
-    state = traced(metric.update, metric.init(), *batch)
-    with pytest.warns(UserWarning, match="1 samples had a logit of NaN"):
-        found = metric.compute(state)
-    assert_scores(found, dict.fromkeys(["ece", "mce", "nll", "brier"], NAN))
-    assert found["count"].sum() == 1
+def test_a_diverged_model_gives_nan_and_a_bad_label_raises(traced):
+    def result(row, label):
+        metric, batch = Calibration(), (traced.array([[3.0, 0.0], row]), traced.array([0, label]))
+        return metric.compute(traced(metric.update, metric.init(), *batch))
+
+    for found in (result([NAN, 0], 1), result([INF, 0], 0)):
+        assert_scores(found, dict.fromkeys(["ece", "mce", "nll", "brier"], NAN))
+        assert found["count"].sum() == 1
+    with pytest.raises(ValueError, match=r"1 labels were not among.*ignore_index"):
+        result([2, 0], -100)
 
 
 def test_an_impossible_label_has_infinite_loss(eager):
@@ -90,7 +92,7 @@ def test_an_impossible_label_has_infinite_loss(eager):
 
 
 def test_one_logit_is_refused():
-    with pytest.raises(ValueError, match="two columns"), pytest.warns(UserWarning, match="one col"):
+    with pytest.raises(ValueError, match="two columns"):
         evaluate(Calibration(), [[2.0], [1.0]], [0, 0])
 
 
@@ -142,7 +144,7 @@ def test_when_no_temperature_is_best(eager, logits, labels, message):
         fit_temperature(eager.array(logits), labels)
 
 
-def test_a_temperature_for_probabilities_warns():
+def test_a_temperature_for_probabilities_is_refused():
     case = make_case("plain")
-    with pytest.warns(UserWarning, match="look like probabilities"):
+    with pytest.raises(ValueError, match="they are probabilities"):
         fit_temperature(softmax(case.logits, axis=-1), case.labels)

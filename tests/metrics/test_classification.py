@@ -65,18 +65,25 @@ def test_agrees_with_torchmetrics_on_a_segmentation_map():
 @pytest.mark.parametrize("matrix", [False, True])
 def test_nan_logits_rank_last_and_a_row_of_them_is_wrong(eager, matrix):
     logits = eager.array([[NAN, NAN], [NAN, -math.inf], [1.0, NAN]])
-    with pytest.warns(UserWarning, match="1 samples had only NaN logits"):
-        found = evaluate(Classification(2, matrix=matrix), logits, [0, 1, 0])
+    found = evaluate(Classification(2, matrix=matrix), logits, [0, 1, 0])
     assert_scores(found, {"accuracy": 2 / 3, "precision": [1, 1], "recall": [0.5, 1]})
 
 
 @pytest.mark.parametrize("matrix", [False, True])
-def test_a_bad_label_that_could_not_be_seen_is_reported(traced, matrix):
+def test_a_bad_label_that_could_not_be_seen_is_refused(traced, matrix):
     metric = Classification(2, matrix=matrix)
     batch = traced.array([[1.0, 0.0]] * 4), traced.array([0, -100, 2, 0])
     state = traced(metric.update, metric.init(), *batch)
-    with pytest.warns(UserWarning, match=r"2 labels were outside \[0, 2\).*ignore_index"):
-        assert_scores(metric.compute(state), {"accuracy": 0.5, "macro_f1": 1, "support": [2, 0]})
+    with pytest.raises(ValueError, match=r"2 labels were not among.*ignore_index"):
+        metric.compute(state)
+
+
+@pytest.mark.parametrize("matrix", [False, True])
+def test_an_ignored_class_that_is_predicted_stays_out_of_the_means(eager, matrix):
+    labels = np.arange(2000) % 2 + 1
+    logits = eager.array(np.eye(3)[[0, *labels[1:]]])
+    found = evaluate(Classification(3, matrix=matrix), logits, labels, ignore_index=0)
+    assert_scores(found, {"mean_iou": 0.9995, "accuracy": 0.9995, "macro_precision": 1})
 
 
 def test_counts_are_exact_past_32_bits(eager):
@@ -118,5 +125,5 @@ def test_bad_input(eager, logits, labels, options, error, message):
 def test_bad_settings():
     with pytest.raises(ValueError, match="num_classes must be at least 2"):
         Classification(1)
-    with pytest.raises(ValueError, match="needs 20 GB"):
+    with pytest.raises(ValueError, match=r"needs a state of 18.6 GiB"):
         Classification(50_000, matrix=True)

@@ -70,14 +70,15 @@ def test_several_labels_for_each_sample(run, ours, theirs):
         run.check(result, theirs(labels[mask], scores[mask], average=how))
 
 
-def test_equal_shapes_pool_in_auroc_as_they_always_did():
-    labels, scores = np.eye(3)[[0, 1, 2, 0]], np.arange(12.0).reshape(4, 3) % 5
-    with pytest.warns(UserWarning, match='auroc pools.*average="macro"'):
-        assert auroc(scores, labels) == pytest.approx(roc_auc_score(labels.ravel(), scores.ravel()))
-    expected = average_precision_score(labels, scores)
-    assert average_precision(scores, labels) == pytest.approx(expected)
+@both
+def test_labels_of_different_frequency_are_scored_apart(ours, theirs):
+    rng, frequency = np.random.default_rng(0), np.geomspace(0.02, 0.7, 14)
+    labels, scores = rng.random((2000, 14)) < frequency, rng.normal(frequency, 0.01, (2000, 14))
+    assert ours(scores, labels) == pytest.approx(theirs(labels, scores))
     with pytest.raises(ValueError, match="can be read two ways"):
-        average_precision(scores[None], labels[None])
+        ours(scores[None], labels[None])
+    with pytest.raises(ValueError, match=r"AUROC\(num_classes=14\)"):
+        evaluate(AUROC(), scores, labels)
 
 
 def test_absent_classes_are_as_in_the_peers(eager):
@@ -138,7 +139,7 @@ def test_labels_that_are_not_binary(eager, function):
         ([0, 9, 4], "pass a score for each"),
         ([0, 1, -100], "ignore_index=-100"),
     ]:
-        with pytest.warns(UserWarning, match=remedy):
+        with pytest.raises(ValueError, match=remedy):
             call(scores, labels)
 
 
@@ -149,15 +150,17 @@ def test_labels_on_the_host_are_checked_beside_a_gpu(gpu):
 
 
 def test_a_bad_label_that_cannot_be_seen_gives_nan(traced):
-    traced.check(traced(auroc, traced.array([1.0, 2, 3]), traced.array([0, 1, NAN])), NAN)
+    for label in (NAN, -1, -100):
+        traced.check(traced(auroc, traced.array([1.0, 2, 3]), traced.array([0.0, 1, label])), NAN)
     traced.check(traced(auroc, traced.array(np.eye(3)), traced.array([0, 1, 3])), NAN)
 
 
-def test_logits_with_class_labels_warn(eager):
+@both
+def test_logits_beside_class_labels_go_through_a_softmax(eager, ours, theirs):
     case = make_case("plain")
-    with pytest.warns(UserWarning, match="Pass the softmax"):
-        found = auroc(eager.array(case.logits), case.labels)
-    eager.check(found, one_against_the_rest(roc_auc_score, case.logits, case.labels))
+    shifted = case.logits + np.float32(np.arange(60) % 7 * 5)[:, None]
+    expected = one_against_the_rest(theirs, softmax(case.flat_logits, axis=-1), case.labels)
+    eager.check(ours(eager.array(shifted), case.labels), expected)
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
@@ -173,6 +176,10 @@ SCORES = {
     "logits": lambda z: z,
     "wide logits": lambda z: 20 * z,
     "probabilities": expit,
+    "log-likelihoods": lambda z: 300 * z - 7000,
+    "distances": lambda z: 100 * z + 1000,
+    "a narrow range": lambda z: z / 1000 + 0.5,
+    "tiny": lambda z: z * 1e-20,
     "rare": lambda z: expit(z - 9),
     "nearly certain": lambda z: expit(z + 8),
 }
@@ -184,17 +191,31 @@ def test_streaming_is_within_its_bound(eager, kind):
     labels = rng.integers(0, 2, 6000)
     scores = np.float32(SCORES[kind](rng.normal(labels)))
     metric = AUROC()
-    state = metric.init()
-    for rows in np.arange(6000).reshape(3, -1):
-        state = metric.update(state, eager.array(scores[rows]), labels[rows])
-    found = metric.compute(state)
-    assert abs(found["auroc"] - roc_auc_score(labels, scores)) <= found["error_bound"] < 5e-3
+    parts = [metric.init(), metric.init()]
+    # In order, so that no part knows the range of the scores.
+    for i, rows in enumerate(scores.argsort().reshape(3, -1)):
+        parts[i % 2] = metric.update(parts[i % 2], eager.array(scores[rows]), labels[rows])
+    found = metric.compute(metric.merge(*parts))
+    assert abs(found["auroc"] - roc_auc_score(labels, scores)) <= min(found["error_bound"], 5e-3)
+    # Scores of both signs, far from the scale of logits, have the widest bound.
+    assert found["error_bound"] < (1e-2 if kind == "tiny" else 5e-3)
 
 
 def test_the_bound_is_reached_and_a_loose_one_warns(eager):
     with pytest.warns(UserWarning, match="may be off by 0.500"):
-        found = evaluate(AUROC(8), eager.array([0.51, 0.52]), [0, 1])
+        found = evaluate(AUROC(), eager.array([0.51, 0.51]), [0, 1])
     assert found == {"auroc": 0.5, "error_bound": 0.5}
+
+
+def test_scores_that_the_bins_of_classes_cannot_tell_apart_are_refused():
+    labels = np.random.default_rng(0).integers(0, 2, (100, 2))
+    with pytest.raises(ValueError, match="cannot tell these scores apart"):
+        evaluate(AUROC(num_classes=2), 300.0 * labels - 7000, labels)
+
+
+def test_a_state_of_gigabytes_is_refused():
+    with pytest.raises(ValueError, match=r"needs a state of 3.1 GiB.*fewer bins"):
+        AUROC(num_classes=50_000)
 
 
 def test_streaming_keeps_the_order_of_any_scores(eager):
@@ -214,9 +235,9 @@ def test_streaming_over_classes(eager, name):
     assert np.nanmean(found["class_auroc"]) == pytest.approx(found["auroc"])
 
 
-def test_streaming_notices_probabilities():
+def test_streaming_refuses_probabilities():
     case = make_case("plain")
-    with pytest.warns(UserWarning, match="look like probabilities"):
+    with pytest.raises(ValueError, match="they are probabilities"):
         evaluate(AUROC(num_classes=CLASSES), softmax(case.logits, axis=-1), case.labels)
 
 
@@ -229,30 +250,23 @@ def test_streaming_two_logits_and_several_labels(eager):
     assert abs(found["auroc"] - expected) <= found["error_bound"] < 1e-3
     found = evaluate(AUROC(num_classes=2), eager.array(scores), labels)
     assert abs(found["auroc"] - roc_auc_score(labels, scores)) <= found["error_bound"] < 1e-3
-    with pytest.warns(UserWarning, match="pass num_classes="):
-        evaluate(AUROC(), eager.array(scores), labels)
     with pytest.raises(ValueError, match="num_classes is None"):
         evaluate(AUROC(), eager.array(np.eye(3)), [0, 1, 2])
 
 
-@pytest.mark.parametrize(
-    ("labels", "message", "area"),
-    [
-        ([0, 1, NAN], "is NaN, since 1 labels", NAN),
-        ([0, 1, -100], "counted 1 labels that were neither", 1),
-        ([1, 1, 1], "lacks positives or negatives", NAN),
-    ],
-)
-def test_streaming_reports_labels_that_could_not_be_seen(traced, labels, message, area):
-    metric = AUROC()
-    state = traced(metric.update, metric.init(), traced.array([1.0, 2, 3]), traced.array(labels))
-    with pytest.warns(UserWarning, match=message):
-        assert_scores(metric.compute(state), {"auroc": area})
+def test_streaming_reports_labels_that_could_not_be_seen(traced):
+    def result(labels):
+        metric, batch = AUROC(), (traced.array([1.0, 2, 3]), traced.array(np.float32(labels)))
+        return metric.compute(traced(metric.update, metric.init(), *batch))
+
+    for label in (NAN, -1, -100):
+        with pytest.raises(ValueError, match=r"1 labels were not among.*ignore_index"):
+            result([0, 1, label])
+    with pytest.warns(UserWarning, match="lacks positives or negatives"):
+        assert_scores(result([1, 1, 1]), {"auroc": NAN})
 
 
-def test_average_precision_of_two_columns_says_that_it_averages_them(eager):
+def test_average_precision_of_two_columns_is_that_of_class_1(eager):
     scores, labels = eager.array(np.full((50, 2), 0.5)), eager.array([1] + [0] * 49)
-    eager.check(average_precision(scores[:, 1], labels), 0.02)
+    eager.check(average_precision(scores, labels), 0.02)
     eager.check(average_precision(scores, labels, average="macro"), 0.5)
-    with pytest.warns(UserWarning, match=r"scores\[:, 1\]"):
-        eager.check(average_precision(scores, labels), 0.5)

@@ -2,6 +2,8 @@
 
 import math
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.stats import pearsonr
@@ -15,13 +17,13 @@ METRIC = Regression()
 
 
 def by_the_peers(predictions, targets):
-    pair = np.float64(targets).ravel(), np.float64(predictions).ravel()
+    pair = [np.float64(x).reshape(len(x), -1) for x in (targets, predictions)]
     return {
         "mae": sk.mean_absolute_error(*pair),
         "mse": sk.mean_squared_error(*pair),
-        "rmse": sk.root_mean_squared_error(*pair),
+        "rmse": math.sqrt(sk.mean_squared_error(*pair)),
         "r2": sk.r2_score(*pair),
-        "pearson": pearsonr(*pair).statistic,
+        "pearson": pearsonr(*pair).statistic.mean(),
     }
 
 
@@ -80,7 +82,6 @@ def test_columns_are_matched_and_never_broadcast(eager, dtype):
         ([0.1] * 41, [0.1] * 41, "targets are all equal", {"mse": 0, "r2": 1, "pearson": NAN}),
         ([1.0, 2, 3], [0.7] * 3, "targets are all equal", {"r2": 0, "pearson": NAN}),
         ([2.0] * 3, [1.0, 2, 3], "predictions are all equal", {"r2": 0, "pearson": NAN}),
-        ([1.0, 2], [1.0, NAN], "NaN, infinite", {"mae": NAN, "r2": NAN}),
     ],
 )
 def test_scores_without_meaning_warn(eager, predictions, targets, message, expected):
@@ -90,3 +91,44 @@ def test_scores_without_meaning_warn(eager, predictions, targets, message, expec
 
 def test_nothing(eager):
     assert all(map(math.isnan, evaluate(METRIC, eager.array([]), []).values()))
+
+
+def test_a_model_that_ignores_its_input_explains_nothing(eager):
+    rng = np.random.default_rng(0)
+    targets = np.float32(rng.normal([0, 10, 20], 1, (500, 3)))
+    predictions = np.float32(rng.normal([0, 10, 20], 0.01, (500, 3)))
+    found = evaluate(METRIC, eager.array(predictions), targets)
+    assert abs(found["r2"]) < 0.01
+    assert_scores(found, by_the_peers(predictions, targets))
+    pooled = evaluate(Regression(num_outputs=1), eager.array(predictions), targets)
+    assert_scores(pooled, by_the_peers(predictions.ravel(), targets.ravel()))
+
+
+def test_outputs_that_are_in_doubt_must_be_named():
+    predictions, targets = make((4, 5, 3), 0)
+    with pytest.raises(ValueError, match=r"can be read two ways.*num_outputs=3"):
+        evaluate(METRIC, predictions, targets)
+    with pytest.raises(ValueError, match="num_outputs=5 entries"):
+        evaluate(Regression(5), predictions, targets)
+    expected = by_the_peers(predictions.reshape(20, 3), targets.reshape(20, 3))
+    assert_scores(evaluate(Regression(3), predictions, targets), expected)
+
+
+def test_a_nan_prediction_gives_nan_and_a_nan_target_raises(eager):
+    assert all(map(math.isnan, evaluate(METRIC, eager.array([1.0, NAN]), [1.0, 2]).values()))
+    with pytest.raises(ValueError, match=r"a target was NaN.*mask="):
+        evaluate(METRIC, eager.array([1.0, 2]), [1.0, NAN])
+
+
+@pytest.mark.slow
+def test_four_million_batches_do_not_drift():
+    predictions, targets = make((1024, 2), 1000)
+    predictions += np.linspace(0, 3, 1024, dtype=np.float32)[:, None]
+
+    def add(i, state):
+        row = i // 4096  # The errors grow, so that the late batches matter.
+        return metric.update(state, jnp.asarray(predictions)[row], jnp.asarray(targets)[row])
+
+    metric = Regression(num_outputs=1)
+    found = metric.compute(jax.lax.fori_loop(0, 4096 * 1024, add, metric.init()))
+    assert_scores(found, by_the_peers(predictions.ravel(), targets.ravel()), rtol=1e-5, atol=0)

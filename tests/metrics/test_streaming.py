@@ -123,8 +123,9 @@ def test_no_graph_is_kept():
 def test_a_state_of_another_metric_is_refused():
     with pytest.raises(TypeError, match="state must be the MeanState"):
         Mean().update(TopKAccuracy().init(), [1.0])
-    with pytest.raises(ValueError, match="does not belong to TopKAccuracy"):
-        TopKAccuracy(k=1).update(TopKAccuracy().init(), LOGITS, LABELS)
+    for k in (1, (2, 3), (2, 5)):
+        with pytest.raises(ValueError, match="does not belong to TopKAccuracy"):
+            TopKAccuracy(k).compute(TopKAccuracy((1, 5)).init())
     with pytest.raises(ValueError, match="4 replicas"):
         Mean().compute(jax.tree.map(lambda x: np.stack([x] * 4), Mean().init()))
     assert {TopKAccuracy([1, 5]), TopKAccuracy()} == {TopKAccuracy((1, 5))}

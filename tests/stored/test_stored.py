@@ -120,6 +120,14 @@ def test_a_state_alone_loads_under_new_settings_on_another_backend(
         assert_as_released(sample.go_on(subject), release, name)
 
 
+def test_a_pooled_regression_loads_whatever_the_number_of_outputs(tmp_path):
+    name, metric = "regression_on_numpy", du.metrics.Regression(num_outputs=1)
+    path = extracted("0.2.0", name, "checkpoint", tmp_path)
+    loaded = du.checkpoint.load(path, like={"state": metric.init()}, only=["state"])["state"]
+    for state in (loaded, unpickled("0.2.0", name, "pickle")[1]):
+        assert_as_released(SAMPLES[name].go_on((metric, state)), "0.2.0", name)
+
+
 @each("state_dict", SAMPLES)
 def test_a_state_dict_goes_on(release, name):
     sample = SAMPLES[name]
