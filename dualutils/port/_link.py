@@ -21,6 +21,8 @@ class Link:
     It holds names and shapes, never values, so it serves every checkpoint of the two models.
     """
 
+    _accepted = True  # A link that 0.2 pickled has no such attribute, and has always moved.
+
     def __init__(self, _weights: WeightMap, _report: Report, _accepted: bool = False) -> None:
         self._weights, self._report, self._accepted = _weights, _report, _accepted
         self._to_flax, self._to_torch = Direction.to_flax(_weights), Direction.to_torch(_weights)

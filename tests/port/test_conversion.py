@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -204,6 +205,14 @@ def test_a_link_of_version_1_with_findings_goes_on_as_saved(net, flax_net):
     with pytest.warns(UserWarning, match="momentum=0.9"):
         link = du.port.load(SAMPLE.with_stem("link-v1-findings"))
     _assert_agree(net, link.to_flax(net, flax_net))
+
+
+def test_a_link_that_a_release_pickled_goes_on_as_saved(net, flax_net, tmp_path):
+    link = pickle.loads(SAMPLE.with_name("link-0.2.0.pickle").read_bytes())
+    assert "momentum=0.9" in str(link.report)
+    _assert_agree(net, link.to_flax(net, flax_net))
+    link.save(tmp_path / "link.json")
+    _assert_equal(du.port.load(tmp_path / "link.json").to_flax(net), link.to_flax(net))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
