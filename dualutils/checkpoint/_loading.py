@@ -69,7 +69,7 @@ def load(
 @contextlib.contextmanager
 def open_parts(
     path: StrPath, *, backend: BackendName | None = None
-) -> Iterator[Mapping[Any, Tree]]:
+) -> Iterator["_Parts"]:
     """Open a file as a mapping that reads each top-level part when it is asked for.
 
     The header is read once, so this suits listing a file, and going through it an array at a time.
@@ -80,7 +80,9 @@ def open_parts(
 
     Yields:
         A read-only mapping, for use inside the `with` block. Each look-up reads and checks that
-        part afresh, and gives what `load` would without `like`.
+        part afresh, and gives what `load` would without `like`. Its `outline()` opens every shard,
+        and gives the parts with only a `shape` and a `dtype` for each array. Its `verify()` checks
+        the checksums of all that is open and unread, in constant memory.
 
     >>> import tempfile, dualutils as du
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -111,6 +113,12 @@ class _Parts(Mapping[Any, Tree]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    def outline(self) -> dict[Any, Tree]:
+        return dict(self._source.outline(list(self._keys)))
+
+    def verify(self) -> None:
+        self._source.check_unread()
 
 
 def load_per_process(

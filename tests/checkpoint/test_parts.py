@@ -94,6 +94,15 @@ def test_open_parts_reads_on_demand(eager, path, reads):
     assert reads == ["layer2.weight"] * 2
 
 
+def test_open_parts_outlines_and_verifies_without_loading(path):
+    save(path, WEIGHTS)
+    path.write_bytes(path.read_bytes()[:-1] + b"\1")
+    with open_parts(path) as parts:
+        assert {k: x.shape for k, x in parts.outline().items()} == dict.fromkeys(WEIGHTS, (4, 8))
+        with pytest.raises(ValueError, match="layer2.weight"):
+            parts.verify()
+
+
 def test_plain_files_load_with_every_dtype_of_torch(path):
     names = "bool uint8 int16 int64 float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2"
     state = {
