@@ -136,7 +136,11 @@ def process_mesh(axis: str) -> Mesh:
 @functools.cache
 def _wire() -> tuple[Mesh, Callable[..., jax.Array], Callable[..., jax.Array]]:
     """The processes' mesh, and the two programs that run on it."""
-    mesh = process_mesh("rank")
+    devices = [jax.local_devices(process) for process in range(size())]
+    # On a CPU only programs of several devices queue behind each other. One on a single device
+    # could take the thread that a step in flight needs, on one rank only, and both would hang.
+    width = min(map(len, devices)) if jax.default_backend() == "cpu" else 1
+    mesh = Mesh(np.array([row[:width] for row in devices]), ("rank", "copy"))
     everywhere = NamedSharding(mesh, PartitionSpec())
     gather = jax.jit(lambda rows: rows, out_shardings=everywhere)
     add = jax.jit(lambda rows: rows.sum(0, dtype=rows.dtype), out_shardings=everywhere)
@@ -151,7 +155,7 @@ def _start_on_wire(program: Callable[..., jax.Array], data: NDArray[np.uint8]) -
         rows = jax.make_array_from_single_device_arrays(
             (size(), len(words)),
             NamedSharding(mesh, PartitionSpec("rank")),
-            [jax.device_put(words[None], mesh.local_devices[0])],
+            [jax.device_put(words[None], device) for device in mesh.local_devices],
         )
         return program(rows).addressable_data(0)
 
