@@ -52,12 +52,6 @@ def mask_or_ones(backend: Backend, samples: Array, mask: Array) -> Array:
     return backend.xp.ones_like(samples, dtype=backend.xp.bool) if mask is None else mask
 
 
-def fraction(backend: Backend, part: Array, whole: Array) -> Array:
-    """The ratio of two counts in float32; NaN for 0 of 0."""
-    xp = backend.xp
-    return xp.astype(part, xp.float32) / xp.astype(whole, xp.float32)
-
-
 def drop_if_all_true(backend: Backend, flags: Array) -> Array:
     """`flags`, or None if it can be seen for free that they are all true.
 
