@@ -1,7 +1,6 @@
 """Choosing bins, and sorting labels into them."""
 
 import math
-import warnings
 from typing import Any, Literal
 
 import numpy as np
@@ -120,28 +119,33 @@ def _first_not_rising(edges: NDArray[Any]) -> int | None:
     return None if rising.all() else int(rising.argmin())
 
 
-def warn_if_edges_miss(name: str, labels: NDArray[Any] | None, bins: Bins, stacklevel: int) -> None:
-    """Edges on another scale than the labels raise no error, since the end bins take the rest."""
+def edges_miss(backend: Backend, labels: Array, bins: Bins) -> tuple[Array, Array]:
+    """Whether too many of the float32 `labels` lie outside the edges; and if all share a bin.
+
+    Edges on another scale than the labels' would pass unnoticed, since the end bins take the rest.
+    """
+    xp, size = backend.xp, math.prod(labels.shape)
+    outside = xp.sum((labels < bins.edges[0]) | (labels > bins.edges[-1]))
+    ids, _ = find(backend, xp.stack([xp.min(labels), xp.max(labels)]), bins)
+    differ = xp.min(labels) < xp.max(labels)
+    return outside > size * _TOLERATED_OUTSIDE, differ & (ids[0] == ids[1])
+
+
+def require_fitting(name: str, labels: NDArray[Any] | None, bins: Bins) -> None:
+    """Raise if the edges miss the labels. Those that cannot be seen are None."""
     if labels is None or labels.size == 0 or bins.size == 1:
         return
     with np.errstate(over="ignore"):
-        values, edges = labels.astype(np.float32, copy=False), np.asarray(bins.edges, np.float32)
-    low, high = values.min(), values.max()
-    first, last = np.searchsorted(edges[1:-1], [low, high], side="right")
-    beyond = low < edges[0] or high > edges[-1]
-    outside = np.mean((values < edges[0]) | (values > edges[-1])) if beyond else 0
-    if outside > _TOLERATED_OUTSIDE:
-        problem = f"{outside:.0%} of {name} lie outside the edges, and join the end bins"
-    elif first == last and low < high:
-        problem = f"all {name} lie in one of the {bins.size} bins"
-    else:
-        return
-    warnings.warn(
-        f"{problem}, so rare labels cannot be told from common ones. The labels run from {low:g} "
-        f"to {high:g}, and the edges from {edges[0]:g} to {edges[-1]:g}. "
-        f"Use edges=dualutils.imbalance.bin_edges({name})",
-        stacklevel=stacklevel + 1,
-    )
+        outside, one_bin = edges_miss(load_backend("numpy"), labels.astype(np.float32), bins)
+    if outside or one_bin:
+        problem = f"over a quarter of {name} lie outside the edges"
+        problem = problem if outside else f"all {name} lie in one of the {bins.size} bins"
+        raise ValueError(
+            f"{problem}, so rare labels cannot be told from common ones. The labels run from "
+            f"{labels.min():g} to {labels.max():g}, and the edges from {bins.edges[0]:g} to "
+            f"{bins.edges[-1]:g}. Use edges=dualutils.imbalance.bin_edges({name}); or, to pool the "
+            "labels beyond an end on purpose, make that edge infinite"
+        )
 
 
 def require_no_nan(backend: Backend, name: str, labels: Any, mask: Any = None) -> None:

@@ -32,7 +32,7 @@ def weighted_loss(
         weights: Of shape S or `(*S, 1)`, as from `lds_weights`. None weighs all alike.
         kind: "l1", "mse", "huber" (with a threshold of 1), or "focal_l1" or "focal_mse", which
             multiply the loss of an error e by `2 * sigmoid(0.2 * |e|) - 1`.
-        mask: Booleans over the leading axes of S, true for the samples that count.
+        mask: True or nonzero for the samples that count, over the leading axes of S.
 
     Returns:
         A scalar in float32, or in float64 if an argument is. A loss over no samples is 0.
@@ -88,7 +88,7 @@ def shot_metrics(
 ) -> dict[str, dict[str, float]]:
     """Errors over all samples, and over those whose labels were common or rare in training.
 
-    It waits for the device, and warns as `lds_weights` does if the edges miss the training labels.
+    It waits for the device, and raises as `lds_weights` does if the edges miss `train_labels`.
 
     Args:
         predictions: Of any shape S, or `(*S, 1)`.
@@ -119,7 +119,7 @@ def shot_metrics(
     host = load_backend("numpy")
     _bins.require_no_nan(host, "targets", targets)
     _bins.require_no_nan(host, "train_labels", train_labels)
-    _bins.warn_if_edges_miss("train_labels", train_labels, bins, stacklevel=2)
+    _bins.require_fitting("train_labels", train_labels, bins)
     with np.errstate(all="ignore"):  # An exact prediction has a log of -inf, and a gmean of 0.
         counts = _bins.count(host, _bins.assign(host, train_labels, bins), bins.size)
         shots = counts[_bins.assign(host, targets, bins)]

@@ -47,7 +47,14 @@ class FDS:
     """Calibrates features from their label bin's statistics to those smoothed over nearby bins.
 
     An epoch's features go to `observe`, `end_epoch` smooths their statistics, and training steps
-    then `apply` them. The `FDSLayer`s make these calls for you.
+    then `apply` them. The `FDSLayer`s make these calls for you. The paper's pass observes the
+    features that `apply` gave. Shapes are static, and the statistics stay accurate when a feature's
+    mean is thousands of times its spread. The edges go to a device once for each object, so make it
+    outside the step.
+
+    The authors' code differs in three ways. Its smoothed statistics are one epoch older. It smooths
+    with a mean of 0 and a variance of 1 for an empty bin, which here is left out. And its labels
+    are whole numbers, where these are any that float32 tells apart.
 
     Args:
         edges: The `(bins + 1,)` rising edges of the label bins, as from `bin_edges`.
@@ -140,10 +147,11 @@ class FDS:
             state: The state so far.
             features: `(..., D)`. A row that is not finite, as after an overflow, changes nothing.
             labels: `(...)` or `(..., 1)`.
-            mask: Booleans over the leading axes of `(...)`, true for the rows that count.
+            mask: True or nonzero for the rows that count, over the leading axes of `(...)`.
             donate: Whether to give up the old state, which must not be used again. Then the cost
                 hardly depends on the number of bins, unless there is an `across`.
-            across: An axis name or a torch process group, to add every replica's batch.
+            across: An axis name or a torch process group, to add every replica's batch. It costs
+                two rounds of all-reduce, of three `(bins, D)` tables in all.
 
         Returns:
             The new state.
@@ -194,10 +202,11 @@ class FDS:
         """Calibrate features with the statistics of the finished epochs.
 
         Args:
-            state: The state. Rows pass through if their bin has been in no finished epoch.
+            state: The state. Rows pass through if their bin has been in no finished epoch, and
+                so does a column with no variance.
             features: `(..., D)`.
             labels: `(...)` or `(..., 1)`.
-            mask: Booleans over the leading axes of `(...)`. Rows where it is false pass through.
+            mask: Over the leading axes of `(...)`. Rows where it is false or 0 pass through.
 
         Returns:
             `(..., D)` features in their own float dtype, differentiable in `features`.

@@ -1,6 +1,6 @@
 """What the FDS layers of torch, NNX and Linen share."""
 
-from dualutils._core import tallies, validation
+from dualutils._core import tallies
 from dualutils._core.backends import backend_of
 from dualutils._core.types import Across, Array
 from dualutils.imbalance._fds import FDS, FDSState
@@ -47,20 +47,16 @@ def without_this_epoch(state: FDSState) -> FDSState:
 
 
 def end_epoch(fds: FDS, state: FDSState, *, online: bool, remedy: str) -> FDSState:
-    """`fds.end_epoch`, with a warning if it can be seen for free that it achieves nothing."""
-    ended = fds.end_epoch(state)
-    if backend_of(state.tally).peek(state.tally) is None:
-        return ended
-    counts = tallies.read(state.tally)
-    if not online and sum(counts) == 0:
-        validation.warn_once(
-            "FDSLayer.nothing",
-            f"FDSLayer has observed nothing: with online=False, training steps do not. {remedy}",
-        )
-    elif len(counts) > 1 and sum(counts) == max(counts) >= _TOO_MANY_FOR_CHANCE:
-        validation.warn_once(
-            "FDSLayer.one_bin",
-            f"all of this epoch's labels lie in one bin of {fds!r}, which leaves nothing to "
-            "smooth. Use edges=dualutils.imbalance.bin_edges(labels)",
-        )
-    return ended
+    """`fds.end_epoch`, unless it can be seen for free that the layer would never calibrate."""
+    if backend_of(state.tally).peek(state.tally) is not None and not state.seen.any():
+        counts = tallies.read(state.tally)
+        if not online and sum(counts) == 0:
+            raise RuntimeError(
+                f"FDSLayer has observed nothing: with online=False, training steps do not. {remedy}"
+            )
+        if len(counts) > 1 and sum(counts) == max(counts) >= _TOO_MANY_FOR_CHANCE:
+            raise ValueError(
+                f"all of this epoch's labels lie in one bin of {fds!r}, which leaves nothing to "
+                "smooth. Use edges=dualutils.imbalance.bin_edges(labels)"
+            )
+    return fds.end_epoch(state)

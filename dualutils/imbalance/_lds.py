@@ -50,8 +50,8 @@ def lds_weights(
 ) -> ArrayT:
     """A loss weight for each label, higher where labels are rare.
 
-    The count of each bin is clamped, rooted, smoothed and inverted. It warns if labels on the host
-    all lie in one bin, or if over a quarter of them lie outside the edges.
+    The count of each bin is clamped, rooted, smoothed and inverted. The authors' code cuts the
+    smoothed counts of "inverse" to integers, so a rare label's weight can differ by a few percent.
 
     Args:
         labels: The labels of the whole training set, of any shape.
@@ -64,13 +64,15 @@ def lds_weights(
         Float32 weights of the labels' shape, with a mean of 1.
 
     Raises:
-        ValueError: If a label on the host is NaN. Elsewhere its weight is NaN.
+        ValueError: If a label is NaN, all lie in one bin, or over a quarter lie outside the edges.
+            For labels that are traced or on an accelerator, the weights concerned are NaN instead.
 
     >>> lds_weights([0.2, 0.5, 0.7, 0.9, 1.5], [0, 1, 2], reweight="inverse").tolist()
     [0.625, 0.625, 0.625, 0.625, 2.5]
     """
     backend, values = _read_labels(labels)
-    bins = _bins.Bins(edges)
+    bins, seen = _bins.Bins(edges), backend.peek(labels)
+    _bins.require_fitting("labels", seen, bins)
     weights = _weights(
         backend,
         values,
@@ -78,8 +80,8 @@ def lds_weights(
         root=validation.choice("reweight", reweight, ("sqrt_inv", "inverse")) == "sqrt_inv",
         window=_read_window(window),
         clip=_read_clip(clip),
+        checked=seen is not None,
     )
-    _bins.warn_if_edges_miss("labels", backend.peek(labels), bins, stacklevel=2)
     return cast(ArrayT, weights)
 
 
@@ -92,6 +94,7 @@ def _weights(
     root: bool,
     window: tuple[float, ...],
     clip: tuple[float, float],
+    checked: bool,
 ) -> Array:
     xp = backend.xp
     ids = _bins.assign(backend, labels, bins)
@@ -100,6 +103,9 @@ def _weights(
     density = _smooth(backend, xp.sqrt(clipped) if root else clipped, window)
     weights = xp.where(counts > 0, 1 / density, 0.0)
     weights = weights * (xp.sum(counts) / xp.sum(counts * weights))
+    if not checked and bins.size > 1 and 0 not in labels.shape:
+        outside, one_bin = _bins.edges_miss(backend, xp.astype(labels, xp.float32), bins)
+        weights = xp.where(outside | one_bin, math.nan, weights)
     with_spare = xp.concat([weights, xp.full_like(weights[:1], math.nan)])
     return xp.reshape(backend.take_rows(with_spare, ids), labels.shape)
 

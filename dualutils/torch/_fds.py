@@ -18,6 +18,15 @@ from dualutils.torch._stateful import StatefulModule
 _REMEDY = "Run the model over the training set inside `with layer.statistics_pass():`"
 
 
+def _is_first_pass(like: Tensor) -> Tensor:
+    return like.new_full((), not is_recomputing(), dtype=torch.bool)
+
+
+torch.library.define("dualutils::is_first_pass", "(Tensor like) -> Tensor")
+torch.library.impl("dualutils::is_first_pass", "default", _is_first_pass)
+torch.library.register_fake("dualutils::is_first_pass", _is_first_pass)
+
+
 class FDSLayer(StatefulModule[FDSState]):
     """Calibrates features in training, and is the identity after `eval()`.
 
@@ -63,6 +72,13 @@ class FDSLayer(StatefulModule[FDSState]):
         self._require_across_in_a_job()
         # Activation checkpointing repeats the call, whose batch has been observed.
         if not (self.online or self._in_pass) or is_recomputing():
+            return self.fds.apply(self.state, features, labels, mask=mask)
+        if torch.compiler.is_compiling() and torch.is_grad_enabled() and not self._in_pass:
+            # A repeat runs the same graph, so an operator masks its rows when it runs.
+            first = torch.ops.dualutils.is_first_pass(features.detach())
+            rows = first if mask is None else first * torch.as_tensor(mask, device=first.device)
+            options: dict[str, Any] = {"mask": rows, "donate": True, "across": self.across}
+            self._store(self.fds.observe(self.state, features, labels, **options))
             return self.fds.apply(self.state, features, labels, mask=mask)
         calibrated, state = _layers.step(
             self.fds,

@@ -2,9 +2,11 @@ import contextlib
 import math
 import warnings
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -76,17 +78,25 @@ def test_bad_input(arguments, error, message):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (SKEWED + 100, "100% of labels lie outside the edges"),
-        (SKEWED - np.median(SKEWED), "50% of labels lie outside the edges"),
+        (SKEWED + 100, "over a quarter of labels lie outside the edges"),
+        (SKEWED - np.median(SKEWED), "over a quarter of labels lie outside the edges"),
         (SKEWED / 100, "all labels lie in one of the 30 bins"),
     ],
 )
-def test_edges_that_miss_the_labels_warn(eager, labels, message):
-    with pytest.warns(UserWarning, match=f"{message}.*bin_edges") as caught:
+def test_edges_that_miss_the_labels_are_refused(eager, labels, message):
+    with pytest.raises(ValueError, match=f"{message}.*bin_edges"):
         lds_weights(eager.array(labels), range(31))
-    with pytest.warns(UserWarning, match=message.replace("labels", "train_labels")) as also:
+    with pytest.raises(ValueError, match=message.replace("labels", "train_labels")):
         shot_metrics([1.0], [1.0], eager.array(labels), range(31))
-    assert caught[0].filename == also[0].filename == __file__
+
+
+def test_edges_that_miss_unseen_labels_give_nan(gpu):
+    def weights(labels):
+        return lds_weights(labels, range(3))
+
+    for labels, missed in [([0.5, 1.5, 9], True), ([0.1, 0.2, 0.3], True), ([0.5, 1, 2], False)]:
+        for found in (weights(torch.tensor(labels).to(gpu)), jax.jit(weights)(np.array(labels))):
+            assert np.isnan(found.tolist()).tolist() == [missed] * 3
 
 
 def test_a_tail_in_the_end_bin_is_no_mistake(eager):

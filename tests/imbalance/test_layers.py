@@ -216,14 +216,23 @@ def test_linen_layer_across_devices():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_torch_observes_once_under_activation_checkpointing(reentrant):
+@pytest.mark.parametrize(
+    "compiled", [None, *[pytest.param(x, marks=pytest.mark.slow) for x in ("inside", "around")]]
+)
+def test_torch_observes_once_under_activation_checkpointing(reentrant, compiled):
     def train(call):
-        layer = dualutils.torch.FDSLayer(du.imbalance.FDS([0, 1, 2], [0.5, 1.0, 0.5]), 2)
-        x, labels = torch.arange(8.0).view(4, 2).requires_grad_(), [0.1, 0.7, 1.2, 1.9]
-        layer(x.square(), labels)
+        layer = dualutils.torch.FDSLayer(FDS, 3)
+        x, labels, mask = du.convert((FEATURES, LABELS, MASK.astype(int)), "torch")
+        layer(x.requires_grad_().square(), labels)
         layer.end_epoch()
-        call(lambda x: layer(x.sin(), labels).square(), x).sum().backward()
+        call(lambda x: layer(x.sin(), labels, mask=mask).square(), x).sum().backward()
         return x.grad, layer.state
 
-    found = train(lambda *x: torch.utils.checkpoint.checkpoint(*x, use_reentrant=reentrant))
+    def saving(function, x):
+        function = (
+            torch.compile(function, backend="aot_eager") if compiled == "inside" else function
+        )
+        return torch.utils.checkpoint.checkpoint(function, x, use_reentrant=reentrant)
+
+    found = train(torch.compile(saving, backend="aot_eager") if compiled == "around" else saving)
     assert_identical(found, train(lambda function, x: function(x)))

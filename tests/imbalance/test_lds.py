@@ -67,7 +67,6 @@ def test_integer_counts_are_smoothed_as_floats(eager):
     eager.check(density, [0.5, 1, 3, 5])
 
 
-@pytest.mark.filterwarnings("ignore:.*outside the edges")
 @settings(max_examples=6)
 @given(
     st.integers(1, 12),
@@ -83,6 +82,7 @@ def test_weights_agree_with_scipy(eager, bins, taps, reweight, clip):
     counts = found.statistic if clip is None else found.statistic.clip(*clip)
     counts = np.sqrt(counts) if reweight == "sqrt_inv" else counts
     expected = 1 / ndimage.convolve1d(counts, window, mode="constant")[found.binnumber - 1]
+    edges = [-math.inf, *edges[1:-1], math.inf]  # Many labels lie beyond the ends, on purpose.
     weights = lds_weights(eager.array(labels), edges, reweight=reweight, window=window, clip=clip)
     eager.check(weights, expected / expected.mean())
 

@@ -101,13 +101,13 @@ def test_a_pass_that_fails_or_is_empty_changes_no_calibration(adapters, backend)
 
 
 @stateful
-def test_an_epoch_that_achieves_nothing_warns(adapters, backend):
+def test_an_epoch_that_achieves_nothing_raises(adapters, backend):
     make_layer = getattr(dualutils, adapters).FDSLayer
-    with pytest.warns(UserWarning, match="observed nothing.*statistics_pass"):
+    with pytest.raises(RuntimeError, match=r"observed nothing.*statistics_pass"):
         make_layer(FDS, 3, online=False).end_epoch()
     layer = make_layer(FDS, 3)
     layer(du.asarray(FEATURES, backend=backend), LABELS + 100)
-    with pytest.warns(UserWarning, match="labels lie in one bin.*bin_edges"):
+    with pytest.raises(ValueError, match=r"labels lie in one bin.*bin_edges"):
         layer.end_epoch()
 
 
@@ -144,5 +144,9 @@ def test_linen_observes_while_its_collection_is_mutable():
     assert model.apply(variables, FEATURES, LABELS, True) is FEATURES
     with pytest.raises(ValueError, match="cannot tell a training step from evaluation"):
         model.apply(variables, jnp.asarray(FEATURES), LABELS)
-    with pytest.warns(UserWarning, match='observed nothing.*mutable="fds"'):
-        model.apply(variables, method=lambda m: m.smooth.end_epoch(), mutable="fds")
+    with pytest.raises(RuntimeError, match=r'observed nothing.*mutable="fds"'):
+        model.apply(
+            model.init(jax.random.key(0), FEATURES),
+            method=lambda m: m.smooth.end_epoch(),
+            mutable="fds",
+        )
