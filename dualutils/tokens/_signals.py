@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import cast
 
+from dualutils._core import labels as class_labels
 from dualutils._core import numerics, validation
 from dualutils._core.dispatch import dispatch, formula
 from dualutils._core.protocol import Backend
@@ -68,7 +69,7 @@ def confident(logits: ArrayT | HostData, threshold: float | Array) -> ArrayT:
     """Whether each sample's top probability is at least a threshold. NaN is not.
 
     Args:
-        logits: `(..., C)`.
+        logits: `(..., C)`, or log-probabilities, with at least two classes.
         threshold: A probability, as a number or a scalar array.
 
     Returns:
@@ -78,7 +79,8 @@ def confident(logits: ArrayT | HostData, threshold: float | Array) -> ArrayT:
     [True, False]
     """
     backend, (logits, level) = dispatch(logits=logits, threshold=threshold)
-    validation.sample_shape(backend, logits)
+    validation.sample_shape(backend, logits, min_classes=2)
+    class_labels.refuse_probabilities(backend, logits)
     validation.require_kind(backend, "threshold", level, "float", "int")
     if level.ndim != 0:
         raise ValueError(f"threshold must be a scalar, got shape {tuple(level.shape)}")

@@ -110,3 +110,10 @@ def test_vmap_gives_each_sample_the_gradient_of_its_smoothness(backend):
     maps = du.asarray(values, backend=backend, dtype="float32")
     each = framework.vmap(grad(lambda one: smoothness_loss(one[None]).sum()))(maps)
     assert_close(each, grad(lambda batch: smoothness_loss(batch).sum())(maps))
+
+
+def test_confident_refuses_probabilities_and_one_column(eager):
+    with pytest.raises(ValueError, match="they are probabilities"):
+        confident(eager.array([[0.99, 0.01]] * 4), 0.9)
+    with pytest.raises(ValueError, match="at least 2 classes"):
+        confident(eager.array([[0.1], [3.0]]), 0.9)
