@@ -1,11 +1,10 @@
 """A callback for Hugging Face's `Trainer` that keeps an average of the weights."""
 
-import functools
 import inspect
-import warnings
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from dualutils._core.backends import missing_extra as _missing_extra
 
@@ -16,23 +15,24 @@ except ModuleNotFoundError as _error:
     raise _missing_extra("dualutils.transformers", "transformers", _error) from _error
 
 from dualutils import checkpoint
-from dualutils._core import trees
-from dualutils.ema import Average, PowerEMA
-from dualutils.ema._adapting import as_settings
-from dualutils.torch import ModelEMA
+from dualutils.torch import _trainers, _weights
 
 __all__ = ["EMACallback"]
 
 # In a subfolder, since model servers load every safetensors file that lies beside the config.
-_FILE = Path("ema", "state.safetensors")
+_STATE, _WEIGHTS = Path("ema", "state.safetensors"), Path("ema", "training_weights.safetensors")
 
 
-class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
-    """Averages the weights after each optimiser step, and evaluates with the average.
+class EMACallback(_trainers.AveragingCallback, transformers.TrainerCallback):  # type: ignore[misc]
+    """Averages the weights after each optimiser step. The trainer scores and saves the average.
 
-    `Trainer.evaluate` and `predict` see the average, during training and after it. The model keeps
-    the training weights. Each folder that the trainer saves it to gets `ema/state.safetensors`,
-    which `resume_from_checkpoint` and `load_best_model_at_end` restore.
+    The model in memory keeps the training weights, unless `load_best_model_at_end` is set. Each
+    folder that it is saved to gets two files of `du.checkpoint` to resume from:
+    `ema/state.safetensors`, the state dict of `model_ema`, and
+    `ema/training_weights.safetensors`, the model's own tensors by name.
+
+    transformers has no event before an evaluation or a save, so the callback wraps its trainer's
+    `evaluation_loop` and `save_model`.
 
     Args:
         ema: A decay, or an average. By default `du.ema.PowerEMA()`.
@@ -44,94 +44,96 @@ class EMACallback(transformers.TrainerCallback):  # type: ignore[misc]
         model_ema: The `ModelEMA`, once training has begun; else None.
     """
 
-    def __init__(
-        self,
-        ema: float | Average | None = None,
-        *,
-        buffers: Literal["copy", "average"] | None = None,
-        device: torch.device | str | None = None,
-        trainable_only: bool = False,
-    ) -> None:
-        self.model_ema: ModelEMA | None = None
-        settings = PowerEMA() if ema is None else as_settings(ema)
-        self._make = functools.partial(
-            ModelEMA, ema=settings, buffers=buffers, device=device, trainable_only=trainable_only
-        )
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        _attach(_trainer_variables("callbacks")["self"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        trainer, resumed_from = _calling_trainer()
-        if sum(isinstance(x, EMACallback) for x in trainer.callback_handler.callbacks) > 1:
-            raise ValueError("a Trainer takes one EMACallback; PostHocEMA keeps several averages")
-        if trainer.is_deepspeed_enabled:
-            raise TypeError("EMACallback does not support DeepSpeed; use DDP")
-        self.model_ema = self._make(trainer.model)
-        if resumed_from is not None:
-            self._load(resumed_from, trainer.model)
-        if not isinstance(vars(trainer).get("evaluation_loop"), _Wrapped):
-            trainer.evaluation_loop = _Wrapped(_evaluate, trainer, trainer.evaluation_loop)
-            trainer.save_model = _Wrapped(_save, trainer, trainer.save_model)
+        variables = _trainer_variables("resume_from_checkpoint")
+        _attach(trainer := variables["self"])
+        self._module = weakref.ref(_weights.unwrap(trainer.model))
+        self._global_step = state.global_step
+        self.model_ema = self._build(trainer.model)
+        if folder := variables["resume_from_checkpoint"]:
+            self._load(folder, trainer.model)
+            if (folder / _WEIGHTS).exists():  # In the first releases' folders the model has them.
+                _trainers.restore_weights(trainer.model, checkpoint.load(folder / _WEIGHTS))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        assert self.model_ema is not None
-        self.model_ema.update(kwargs["model"])
+        self._update(state, kwargs["model"])
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._missing_from(kwargs["model"]) is not None:
+            raise RuntimeError(
+                "this Trainer is evaluating the training weights, since EMACallback was added too "
+                "late to swap the average in. Pass it as Trainer(callbacks=[callback])"
+            )
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             self._load(state.best_model_checkpoint, kwargs["model"])
 
+    def _update(self, state: Any, model: torch.nn.Module) -> None:
+        if self.model_ema is not None and state.global_step > self._global_step:
+            self.model_ema.update(model)
+            self._global_step = state.global_step
+
     def _load(self, folder: str, model: torch.nn.Module) -> None:
         assert self.model_ema is not None
-        if (folder / _FILE).exists():
-            self.model_ema.load_state_dict(checkpoint.load(folder / _FILE))
-            return
-        self.model_ema = self._make(model)
-        warnings.warn(
-            f"{folder} holds no average, so EMACallback starts from its weights", stacklevel=2
-        )
+        if (folder / _STATE).exists():
+            self.model_ema.load_state_dict(checkpoint.load(folder / _STATE))
+        else:
+            self.model_ema = self._build(model)
+            _trainers.warn_of_a_new_average(folder)
 
 
-def _calling_trainer() -> tuple[Any, str | None]:
-    """The trainer that is starting, and the checkpoint that it resumes from.
+def _trainer_variables(argument: str) -> dict[str, Any]:
+    """Those of the trainer's method that is calling, and takes `argument`.
 
-    A callback is told neither, and has no event before an evaluation or a save.
+    A callback is told neither its trainer nor the checkpoint that it resumes from.
     """
     frame = inspect.currentframe()
     while frame is not None:
         names = frame.f_locals
-        if (
-            isinstance(names.get("self"), transformers.Trainer)
-            and "resume_from_checkpoint" in names
-        ):
-            return names["self"], names["resume_from_checkpoint"] or None
+        if isinstance(names.get("self"), transformers.Trainer) and argument in names:
+            return names
         frame = frame.f_back
-    raise RuntimeError("EMACallback must be called by transformers.Trainer.train")
+    raise RuntimeError("EMACallback must be called by a transformers.Trainer")
 
 
-class _Wrapped(functools.partial[Any]):
-    """A trainer's method that has been given the average."""
+def _callbacks(trainer: Any) -> list[EMACallback]:
+    return [x for x in trainer.callback_handler.callbacks if isinstance(x, EMACallback)]
 
 
-def _average_of(trainer: Any) -> ModelEMA | None:
-    callbacks = trainer.callback_handler.callbacks
-    return next((x.model_ema for x in callbacks if isinstance(x, EMACallback)), None)
+def _attach(trainer: Any) -> None:
+    if len(_callbacks(trainer)) > 1:
+        raise ValueError("a Trainer takes one EMACallback; PostHocEMA keeps several averages")
+    if trainer.is_deepspeed_enabled:
+        raise TypeError("EMACallback does not support DeepSpeed; use DDP or FSDP2")
+    _trainers.wrap(trainer, "evaluation_loop", _evaluate, trainer)
+    _trainers.wrap(trainer, "save_model", _save, trainer)
 
 
 def _evaluate(trainer: Any, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (ema := _average_of(trainer)) is None:
-        return loop(*args, **kwargs)
-    ema.sync_buffers()
-    with ema.applied(trainer.model):
-        return loop(*args, **kwargs)
+    for callback in _callbacks(trainer):
+        with callback._evaluating(trainer.model, [trainer.optimizer]):
+            return loop(*args, **kwargs)
+    return loop(*args, **kwargs)
 
 
 def _save(
     trainer: Any, save: Callable[..., Any], output_dir: str | None = None, *args: Any, **kwargs: Any
 ) -> Any:
-    # First, so that no checkpoint is ever complete without it.
-    if (ema := _average_of(trainer)) is not None:
-        state = ema.state_dict()
-        is_sharded = any(hasattr(x, "device_mesh") for x in trees.flatten(state).values())
-        if is_sharded or trainer.args.should_save:
-            path = (output_dir or trainer.args.output_dir) / _FILE
-            checkpoint.save(path, state, collective=is_sharded)
+    folder, model = output_dir or trainer.args.output_dir, trainer.model
+    for callback in _callbacks(trainer):
+        if (ema := callback._average_of(model)) is None:
+            break
+        if trainer.is_in_train:  # The checkpoint on SIGTERM comes before this callback's turn.
+            callback._update(trainer.state, model)
+        # First, so that no checkpoint is ever complete without them.
+        files = {_STATE: ema.state_dict(), _WEIGHTS: _trainers.training_weights(ema, model)}
+        for name, tree in files.items():
+            if (is_sharded := _trainers.has_shards(tree)) or trainer.args.should_save:
+                checkpoint.save(folder / name, tree, collective=is_sharded)
+        with callback._saving(model):
+            return save(output_dir, *args, **kwargs)
     return save(output_dir, *args, **kwargs)

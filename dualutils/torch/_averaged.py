@@ -193,7 +193,13 @@ class AveragedTensors:
 
     def _require_same_parameters(self, theirs: dict[str, Slot]) -> None:
         ours = _weights.slots(self._module)
-        trees.require_same_paths("model", _parameters(theirs), "the average", _parameters(ours))
+        try:
+            trees.require_same_paths("model", _parameters(theirs), "the average", _parameters(ours))
+        except ValueError as error:
+            raise ValueError(
+                f"{error}. Pruning, a parametrization or an adapter changes a model's weights: "
+                "add it before the average begins, or begin a new one"
+            ) from None
         for name, slot in ours.items():
             if name not in self._frozen:
                 _require_fit(name, slot, theirs.get(name))

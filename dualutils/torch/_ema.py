@@ -17,7 +17,7 @@ from dualutils.ema import Average, _adapting
 from dualutils.ema._adapting import Parts
 from dualutils.torch import _modes, _weights
 from dualutils.torch._averaged import AveragedTensors, Pairing, Plan
-from dualutils_torch import averaging, storage
+from dualutils_torch import averaging
 
 
 class ModelEMA(AveragedTensors):
@@ -44,6 +44,8 @@ class ModelEMA(AveragedTensors):
 
     _resumed_at: int | None = None
     _given: tuple[Any, str | None] | None = None  # `ema` and `buffers`. Older pickles lack it.
+    _set_aside: dict[str, Tensor] | None = None  # The model's own tensors, inside `applied`.
+    _copied: tuple[int, int] | None = None  # The id of the model and the step of `copy_to`.
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class ModelEMA(AveragedTensors):
     ) -> None:
         validation.require_type("model", model, nn.Module)
         super().__init__(model, device, validation.flag("trainable_only", trainable_only))
-        self._given, self._is_applied, self._resumed_at = (ema, buffers), False, -1
+        self._given, self._resumed_at = (ema, buffers), -1
         self._begin(torch.zeros((), dtype=torch.int64, device="cpu"))
 
     def _begin(self, step: Tensor) -> None:
@@ -96,7 +98,7 @@ class ModelEMA(AveragedTensors):
         Args:
             model: The model in training, wrapped or not.
         """
-        if self._is_applied:
+        if self._set_aside is not None:
             raise RuntimeError("update was called inside applied(), where the model is the average")
         if self._folds and not model.training:
             with _modes.training(model):
@@ -158,13 +160,14 @@ class ModelEMA(AveragedTensors):
             k: s.tensor if s.is_read_only else backend.copy(s.tensor) for k, s in unique.items()
         }
         originals = [(slot, copies[id(slot.tensor)]) for slot in slots.values()]
-        modes, was_applied, self._is_applied = _modes.modes_of(model), self._is_applied, True
+        modes, outer = _modes.modes_of(model), self._set_aside
+        self._set_aside = outer or {name: copies[id(slot.tensor)] for name, slot in slots.items()}
         try:
             with _modes.training(model):
                 _weights.write(fitting)
             yield model
         finally:
-            self._is_applied = was_applied
+            self._set_aside = outer
             _weights.reshard(model)
             with _modes.training(model):
                 _weights.write(originals)
@@ -183,6 +186,12 @@ class ModelEMA(AveragedTensors):
         pairs = [(slots[name], x) for name, x in values.items()]
         with _modes.training(model):
             _weights.write([(s, x) for s, x in pairs if s.is_saved or x.shape == s.tensor.shape])
+        self._copied = id(_weights.unwrap(model)), int(self._step)
+
+    def _is_in(self, model: nn.Module) -> bool:
+        """Whether `applied` or `copy_to` has put this average, or a chosen one, in the model."""
+        copied = id(_weights.unwrap(model)), int(self._step)
+        return self._set_aside is not None or self._copied == copied
 
     def _values_for(
         self, model: nn.Module, average: Mapping[str, Any] | None
@@ -204,7 +213,7 @@ class ModelEMA(AveragedTensors):
                 if name in given or (slot.is_parameter and id(slot.tensor) not in by_id)
             }
             trees.require_same_shapes("average", trees.flatten(given), "this ModelEMA", expected)
-            values = {n: _shard_like(by_id.get(id(x), x), x) for n, x in values.items()}
+            values = {n: _weights.shard_like(by_id.get(id(x), x), x) for n, x in values.items()}
         slots = {name: slot for name, slot in theirs.items() if name not in self._frozen}
         return slots, {name: x for name, x in values.items() if name in slots}
 
@@ -279,7 +288,7 @@ class ModelEMA(AveragedTensors):
         self._fit_buffers({path[1]: x for path, x in given.items() if path[0] == "average"})
         for path, own in trees.flatten(self.state_dict()).items():
             if path[0] in ("average", "others"):
-                own.copy_(_shard_like(given[path], own))
+                own.copy_(_weights.shard_like(given[path], own))
         self._rest = _adapting.restore_rest(self._rest, given, _restored)
         self._step = backend.counter(given["step",]).to(dtype, copy=True)
         self._resumed_at = int(self._step)
@@ -308,14 +317,7 @@ def _copy_by_name(targets: dict[str, Tensor], values: Mapping[str, Tensor]) -> N
             target.copy_(values[name])
 
 
-def _shard_like(x: Tensor, like: Tensor) -> Tensor:
-    """Cut a whole tensor, such as one from a file, into the shards of a DTensor."""
-    if hasattr(like, "device_mesh") and not hasattr(x, "device_mesh"):
-        return storage.place(backend.to_numpy(x), like)
-    return x
-
-
 def _restored(value: Any, like: Any) -> Any:
     if not isinstance(like, Tensor):
         return convert(torch.as_tensor(value), "numpy")
-    return torch.empty_like(like).copy_(_shard_like(torch.as_tensor(value), like))
+    return torch.empty_like(like).copy_(_weights.shard_like(torch.as_tensor(value), like))

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrizations
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+import dualutils_torch as backend
 from dualutils._core import validation
 from dualutils.torch._stateful import StatefulModule
+from dualutils_torch import storage
 
 _WRAPPED_IN = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -125,6 +127,17 @@ def require_values(model: nn.Module) -> None:
 def is_sharded(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def is_dtensor(x: Any) -> bool:
+    return hasattr(x, "device_mesh")
+
+
+def shard_like(x: Tensor, like: Tensor) -> Tensor:
+    """Cut a whole tensor, such as one from a file, into the shards of a DTensor."""
+    if is_dtensor(like) and not is_dtensor(x):
+        return storage.place(backend.to_numpy(x), like)
+    return x
 
 
 def reshard(model: nn.Module) -> None:

@@ -5,6 +5,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import dualutils as du
 from dualutils.ema import PostHocEMA, PowerEMA
@@ -96,7 +97,8 @@ def test_a_checkpoint_from_inside_another_hook_resumes_alike(tmp_path, hook):
 
     model, _, _ = fit(type("Saver", (pl.Callback,), {hook: save})(), epochs=2)
     saved = torch.load(tmp_path / "mid.ckpt", weights_only=True)
-    assert_identical(saved["state_dict"]["net.0.weight"], model.stepped[4])
+    assert_close(saved["state_dict"]["net.0.weight"], average_of(model.stepped[:5], SETTINGS))
+    assert_identical(saved["callbacks"]["EMACallback"]["weights"]["net.0.weight"], model.stepped[4])
     assert_close(model.evaluated[6], average_of(model.stepped[:5], SETTINGS))
     resumed, again, _ = fit(resume=tmp_path / "mid.ckpt", epochs=2)
     state = again.model_ema.state_dict()
@@ -115,21 +117,137 @@ def test_a_checkpoint_is_evaluated_with_its_average(tmp_path, stage):
     assert_identical(fresh.state_dict(), model.state_dict())
 
 
-def test_a_stale_or_missing_average_is_not_passed_off(tmp_path):
-    with pytest.warns(UserWarning, match="save_weights_only"):
-        model, callback, trainer = fit(
-            pl.callbacks.ModelCheckpoint(tmp_path, "weights", save_weights_only=True), epochs=1
-        )
-    assert pickle.loads(pickle.dumps(callback)).model_ema.state_dict()["step"] == 5
-    with pytest.warns(UserWarning, match="holds no average"):
-        trainer.test(model, LOADER, ckpt_path=tmp_path / "weights.ckpt")
-    assert_identical(model.evaluated[-1], model.stepped[-1])
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_the_best_checkpoint_is_the_model_that_was_scored(tmp_path, weights_only):
+    class Scored(Classifier):
+        def validation_step(self, batch):
+            super().validation_step(batch)
+            self.log("score", self.training_step(batch) + self.current_epoch)
 
-    _, _, trainer = fit(epochs=1)
-    other = Classifier()
-    with pytest.warns(UserWarning, match="no average of this module"):
-        trainer.test(other, LOADER)
-    assert_identical(other.evaluated[-1], Classifier().net[0].weight)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, monitor="score", save_weights_only=weights_only)
+    model, _, trainer = fit(saver, model=Scored(), epochs=2)
+    best = Scored.load_from_checkpoint(saver.best_model_path)
+    assert make_trainer().validate(best, LOADER) == [{"score": saver.best_model_score}]
+    for options in ({"ckpt_path": "best"}, {"model": best}):
+        trainer.validate(dataloaders=LOADER, **options)
+        evaluated = trainer.lightning_module.evaluated[-1]
+        assert_close(evaluated, average_of(model.stepped[:5], SETTINGS))
+
+
+def test_a_checkpoint_without_an_average_is_announced(tmp_path):
+    trainer = make_trainer(max_epochs=1)
+    trainer.fit(Classifier(), LOADER)
+    trainer.save_checkpoint(tmp_path / "plain.ckpt")
+    with pytest.warns(UserWarning, match="plain.ckpt holds no average"):
+        _, callback, _ = fit(resume=tmp_path / "plain.ckpt", epochs=2)
+    assert pickle.loads(pickle.dumps(callback)).model_ema.state_dict()["step"] == 5
+
+
+def test_a_checkpoint_between_the_forward_and_the_backward_pass(tmp_path):
+    model = Classifier()
+    model.on_before_backward = lambda _: model.trainer.save_checkpoint(tmp_path / "mid.ckpt")
+    assert_identical(fit(model=model, epochs=1)[0].stepped, fit(epochs=1)[0].stepped)
+
+
+def test_an_average_that_the_user_chose_is_scored_and_saved(tmp_path):
+    model, callback, trainer = fit(epochs=1)
+    chosen = {name: x + 1 for name, x in callback.model_ema.state_dict()["others"][0].items()}
+
+    def check():
+        trainer.validate(model, LOADER)
+        trainer.save_checkpoint(tmp_path / "chosen.ckpt", weights_only=True)
+        saved = torch.load(tmp_path / "chosen.ckpt")["state_dict"]["net.0.weight"]
+        assert_identical([model.evaluated[-1], saved], [chosen["net.0.weight"]] * 2)
+
+    with callback.model_ema.applied(model, chosen):
+        check()
+    callback.model_ema.copy_to(model, chosen)
+    check()
+
+
+@pytest.mark.parametrize("use_pl_optimizer", [True, False])
+def test_manual_optimisation_moves_the_average_once_for_each_step(use_pl_optimizer):
+    class Manual(Classifier):
+        automatic_optimization = False
+
+        def training_step(self, batch, index):
+            self.manual_backward(super().training_step(batch))
+            if index % 2:
+                self.optimizers(use_pl_optimizer).step()
+                self.zero_grad()
+                self.stepped.append(snapshot(self.net[0].weight))
+
+    model, callback, _ = fit(model=Manual(), epochs=2)
+    assert callback.model_ema.state_dict()["step"] == 4
+    assert_close(model.evaluated[-1], average_of(model.stepped, SETTINGS))
+
+
+@pytest.mark.filterwarnings("error:.*holds no average")
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_epoch_start"])
+def test_the_rate_finder_s_steps_are_left_out(tmp_path, hook):
+    def find(finder, trainer, model):
+        if hook == "on_fit_start" or trainer.current_epoch == 1:
+            kept, weights = list(model.stepped), snapshot(model.state_dict())
+            finder.lr_find(trainer, model)
+            assert len(model.stepped) > len(kept)
+            assert_identical(model.state_dict(), weights)
+            model.stepped = kept
+
+    hooks = {"on_fit_start": lambda *_: None, hook: find}
+    finder = type("Finder", (pl.callbacks.LearningRateFinder,), hooks)
+    finder = finder(num_training_steps=3, update_attr=False)
+    model, _, trainer = fit(finder, default_root_dir=tmp_path, limit_val_batches=0)
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    saved = torch.load(tmp_path / "last.ckpt")["callbacks"]["EMACallback"]["ema"]
+    assert saved["step"] == len(model.stepped) >= 10
+    assert_close(saved["average"]["net.0.weight"], average_of(model.stepped, SETTINGS))
+
+
+def test_pruning_during_the_run_is_refused_before_it_starts():
+    model = Classifier()
+    with pytest.raises(TypeError, match=r"ModelPruning.*before or after fit"):
+        fit(pl.callbacks.ModelPruning("l1_unstructured", amount=0.3), model=model)
+    assert not model.stepped
+
+    prune.l1_unstructured(model.net[0], "weight", 2)
+    _, callback, _ = fit(model=model, epochs=1)
+    assert (model.evaluated[-1] == 0).sum() == 2
+    prune.remove(model.net[0], "weight")
+    with pytest.raises(ValueError, match=r"weight_orig.*Pruning"):
+        callback.model_ema.update(model)
+
+
+@pytest.mark.parametrize(
+    ("to_eval", "to_train", "use_pl_optimizer"),
+    [
+        ("on_validation_start", "on_validation_end", True),
+        ("on_validation_epoch_start", "on_validation_epoch_end", False),
+        ("on_validation_model_zero_grad", "on_validation_epoch_end", True),
+        ("eval", "on_train_batch_start", True),
+    ],
+)
+def test_a_schedule_free_optimiser_trains_as_without_the_callback(
+    to_eval, to_train, use_pl_optimizer
+):
+    schedulefree = pytest.importorskip("schedulefree")
+
+    def switch(hook, mode):
+        def method(self, *args):
+            getattr(self.optimizers(use_pl_optimizer), mode)()
+            return getattr(Classifier, hook)(self, *args)
+
+        return method
+
+    switches = {to_eval: "eval", to_train: "train", "on_train_start": "train"}
+    methods = {hook: switch(hook, mode) for hook, mode in switches.items()}
+    methods["configure_optimizers"] = lambda self: schedulefree.AdamWScheduleFree(
+        self.parameters(), 0.3
+    )
+    plain, model = (type("Free", (Classifier,), methods)() for _ in range(2))
+    make_trainer(max_epochs=2).fit(plain, LOADER, LOADER)
+    fit(model=model, epochs=2)
+    assert_identical([model.stepped, model.state_dict()], [plain.stepped, plain.state_dict()])
+    assert_close(model.evaluated[-1], average_of(model.stepped, SETTINGS))
 
 
 def test_an_error_in_validation_leaves_the_training_weights():

@@ -1,6 +1,8 @@
 """EMACallback and the curriculum under Hugging Face's Trainer."""
 
 import shutil
+import signal
+import time
 
 import pytest
 import torch
@@ -46,7 +48,7 @@ class Recorder(transformers.TrainerCallback):
         self.evaluated[state.global_step] = snapshot(model.net[0].weight)
 
 
-def make_trainer(folder, *callbacks, **options):
+def make_trainer(folder, *callbacks, model=None, **options):
     defaults = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "num_train_epochs": 2}
     arguments = transformers.TrainingArguments(
         folder,
@@ -58,7 +60,7 @@ def make_trainer(folder, *callbacks, **options):
         **defaults | options,
     )
     data = {"train_dataset": DATA, "eval_dataset": DATA}
-    return transformers.Trainer(Classifier(), arguments, callbacks=list(callbacks), **data)
+    return transformers.Trainer(model or Classifier(), arguments, callbacks=list(callbacks), **data)
 
 
 def average_of(weights):
@@ -106,8 +108,64 @@ def test_after_training(tmp_path):
     trainer.save_model(tmp_path / "final")
     saved = du.checkpoint.load(tmp_path / "final/ema/state.safetensors")
     assert_identical(saved, callback.model_ema.state_dict())
+    for folder in ("final", "checkpoint-4"):
+        loaded = Classifier()
+        loaded.load_state_dict(du.checkpoint.load(tmp_path / folder / "model.safetensors"))
+        assert make_trainer(tmp_path, model=loaded).evaluate()["eval_loss"] == averaged
     trainer.remove_callback(callback)
     assert trainer.evaluate()["eval_loss"] != averaged
+
+    assert make_trainer(tmp_path, callback, model=trainer.model).evaluate()["eval_loss"] == averaged
+    assert make_trainer(tmp_path, callback).evaluate()["eval_loss"] != averaged
+    late = make_trainer(tmp_path, model=trainer.model)
+    late.add_callback(callback)
+    with pytest.raises(RuntimeError, match=r"Trainer\(callbacks="):
+        late.evaluate()
+
+
+def test_a_save_from_inside_an_evaluation_resumes_alike(tmp_path):
+    trainer = make_trainer(tmp_path, EMACallback(), recorder := Recorder(), max_steps=2)
+    trainer.compute_metrics = lambda _: trainer.save_model(tmp_path / "inside") or {}
+    trainer.train()
+    files = "model.safetensors", "ema/training_weights.safetensors"
+    saved = [du.checkpoint.load(tmp_path / "inside" / file)["net.0.weight"] for file in files]
+    assert_identical(saved, [recorder.evaluated[2], recorder.stepped[-1]])
+
+
+def test_the_checkpoint_on_sigterm_has_the_last_step(tmp_path):
+    class Preempter(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **_):
+            if state.global_step == 2:
+                signal.raise_signal(signal.SIGTERM)
+                while not manager.is_checkpoint_requested:
+                    time.sleep(0.01)
+
+    options = {"max_steps": 5, "save_strategy": "no"}
+    trainer = make_trainer(
+        tmp_path, EMACallback(SETTINGS), Preempter(), enable_jit_checkpoint=True, **options
+    )
+    callbacks = trainer.callback_handler.callbacks
+    (manager,) = [x.jit_manager for x in callbacks if hasattr(x, "jit_manager")]
+    manager.kill_wait = 0
+    assert trainer.train().global_step == 3
+    states = []
+    for resume in (True, False):
+        make_trainer(tmp_path, callback := EMACallback(SETTINGS), **options).train(resume)
+        states.append(callback.model_ema.state_dict())
+    assert_identical(*states)
+
+
+def test_a_schedule_free_optimiser_trains_as_without_the_callback(tmp_path):
+    pytest.importorskip("schedulefree")
+    options = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant", "max_steps": 6}
+    plain, recorder, resumed = Recorder(), Recorder(), Recorder()
+    make_trainer(tmp_path / "plain", plain, **options).train()
+    make_trainer(tmp_path, EMACallback(SETTINGS), recorder, **options).train()
+    assert_identical(recorder.stepped, plain.stepped)
+    assert_close(recorder.evaluated[6], average_of(plain.stepped))
+    trainer = make_trainer(tmp_path, EMACallback(SETTINGS), resumed, **options)
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    assert_identical(resumed.stepped, plain.stepped[2:])
 
 
 def test_the_best_checkpoint_brings_its_average(tmp_path):
@@ -117,6 +175,7 @@ def test_the_best_checkpoint_brings_its_average(tmp_path):
     trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
     trainer.train()
     assert callback.model_ema.state_dict()["step"] == 2
+    assert_identical(trainer.model.state_dict(), callback.model_ema.state_dict()["average"])
 
 
 def test_a_checkpoint_without_an_average_is_announced(tmp_path):
@@ -126,7 +185,7 @@ def test_a_checkpoint_without_an_average_is_announced(tmp_path):
         make_trainer(tmp_path, callback, max_steps=3).train(resume_from_checkpoint=True)
     assert callback.model_ema.state_dict()["step"] == 1
     with pytest.raises(ValueError, match="one EMACallback"):
-        make_trainer(tmp_path, EMACallback(), EMACallback()).train()
+        make_trainer(tmp_path, EMACallback(), EMACallback())
 
 
 def test_a_language_model_with_tied_weights_in_mixed_precision(tmp_path):
@@ -144,6 +203,10 @@ def test_a_language_model_with_tied_weights_in_mixed_precision(tmp_path):
     assert_identical(*[average.state_dict() for average in averages])
     # accelerate has replaced `forward` by an autocast wrapper.
     live, averaged = model.eval()(tokens).logits, averages[1].module(tokens).logits
+    trainer.save_model(tmp_path / "final")
+    exported = type(model).from_pretrained(tmp_path / "final")
+    assert exported.lm_head.weight is exported.transformer.wte.weight
+    assert_identical(exported.state_dict(), averages[1].module.state_dict())
     averages[1].copy_to(model)
     assert_identical(model(tokens).logits, averaged)
     assert not torch.equal(live, averaged)
