@@ -1,10 +1,15 @@
 """The process group, on torch.distributed. See `dualutils._core.processes` for the hooks."""
 
+import atexit
+import contextlib
+import glob
 import itertools
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -81,7 +86,26 @@ def _open_store(rank: int, size: int, host: str, port: int, timeout: timedelta) 
 
 
 def stop() -> None:
+    _let_gloo_finish()
     dist.destroy_process_group()
+
+
+@atexit.register
+def _let_gloo_finish() -> None:
+    """Wait until gloo's threads have let go of their last tensors, for which they need the GIL.
+
+    They do so after the collective has returned, and they outlive `destroy_process_group` while
+    anything holds the group. One that is late aborts the process as Python exits, or deadlocks
+    with a DDP model that is being freed. torch has no call that joins them, so watch their states.
+    """
+    quiet_rounds = 0
+    while quiet_rounds < 2:  # One thread may wake another that has just been looked at.
+        time.sleep(0.001)  # Frees the GIL, so a thread that waited for it now counts as running.
+        quiet_rounds += 1
+        for status in glob.glob("/proc/self/task/*/stat"):  # noqa: PTH207
+            with contextlib.suppress(OSError):  # The thread has ended.
+                if b"(pt_gloo_runloop) R" in Path(status).read_bytes():
+                    quiet_rounds = 0
 
 
 def rank() -> int:

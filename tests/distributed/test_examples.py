@@ -1,10 +1,11 @@
-"""The distributed examples give the same figures alone and under torchrun."""
+"""The distributed examples give the same figures alone and under torchrun, and end cleanly."""
 
 import re
+import sys
 
 import pytest
 
-from support.processes import ROOT, run_python, torchrun
+from support.processes import ROOT, run_python, start_ranks, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -32,3 +33,8 @@ def test_flax(tmp_path, api, alone_style, style):
     assert figures(alone)["top1"] > 0.7
     together = torchrun(2, *script, f"--style={style}", cwd=tmp_path)
     assert figures(together) == pytest.approx(figures(alone), abs=1e-4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets the priority of single threads")
+def test_a_job_ends_cleanly_however_late_gloo_s_threads_are():
+    assert start_ranks(2, [ROOT / "tests/distributed/late_threads.py"]) == [(0, "")] * 2
