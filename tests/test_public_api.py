@@ -115,7 +115,7 @@ def test_names_and_signatures_match_the_snapshot():
 
 def test_documented_attributes_are_promised_and_internals_are_not():
     lines = current()
-    assert "attributes of dualutils.torch.TrainSampler: steps_per_epoch" in lines
+    assert "attributes of dualutils.torch.TrainSampler: start, steps_per_epoch" in lines
     assert "attributes of dualutils.flax.ModelEMA: module" in lines
     assert "dualutils.port.Link" in lines
     assert [line for line in lines if ".zeros(" in line] == ["dualutils.metrics.Summed.zeros()"]

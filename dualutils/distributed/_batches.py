@@ -100,7 +100,7 @@ def train_batches(
             f"global_batch_size must be a multiple of the {world_size()} processes, "
             f"got {batch_size}"
         )
-    batches = _generate(n, batch_size, int(seed), start, rank() * share, share)
+    batches = generate(n, batch_size, int(seed), start, rank() * share, share)
     if epochs is None:
         return _Batches(batches, start, None)
     stop = _count("epochs", epochs, 0) * (n // batch_size)
@@ -113,9 +113,10 @@ def _count(name: str, value: int, minimum: int) -> int:
     return int(value)
 
 
-def _generate(
+def generate(
     n: int, batch_size: int, seed: int, start: int, offset: int, share: int
 ) -> Iterator[_Batch]:
+    """Without end, `share` samples of each step's batch, from its position `offset`."""
     run_key = _hash(np.zeros(1, np.uint64), np.array([seed], np.uint64))
     columns = np.arange(offset, offset + share, dtype=np.uint64)
     steps_at_once = max(_SAMPLES_AT_ONCE // share, 1)

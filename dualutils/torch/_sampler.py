@@ -11,7 +11,7 @@ from dualutils import distributed
 
 
 class EvalSampler(Sampler[list[int]]):
-    """A `batch_sampler` that deals a dataset out as `distributed.eval_batches` does.
+    """A `batch_sampler` that shares a dataset out as `distributed.eval_batches` does.
 
     Every process gets as many batches, all full-sized. `masked` adds to each batch its samples'
     indices and the mask that hides the padding.
@@ -55,6 +55,11 @@ class EvalSampler(Sampler[list[int]]):
             raise ValueError(
                 f"loader makes its own batches of {loader.batch_size}, which the indices and masks "
                 "would not describe; pass this EvalSampler as its batch_sampler"
+            )
+        if isinstance(loader, Sized) and len(loader) != len(self):
+            raise ValueError(
+                f"loader has {len(loader)} batches for this sampler's {len(self)}. They are "
+                "already this process's share, so do not pass it to Accelerate's prepare"
             )
         for batch, (indices, mask) in zip(loader, self._batches, strict=True):
             yield batch, torch.tensor(indices), torch.tensor(mask)

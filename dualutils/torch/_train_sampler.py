@@ -1,13 +1,9 @@
 """Training batches that resume exactly, augmentation included, through a DataLoader."""
 
 import functools
-import multiprocessing
-import os
+import itertools
 import random
-import signal
 import sys
-import threading
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -16,11 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, default_collate, get_worker_info
 
 from dualutils import distributed
 from dualutils._core.arrays import read_step
 from dualutils._core.types import Array
+from dualutils.distributed._batches import generate
+from dualutils.torch import _workers
 
 # Datasets and transforms draw from NumPy's legacy generator.
 # ruff: noqa: NPY002
@@ -43,12 +41,14 @@ class _Step:
     __iter__ = __index__ = _refuse
 
 
-class TrainSampler:
+class TrainSampler(DistributedSampler[Any]):
     """The batches of `distributed.train_batches`, for a map-style dataset and a DataLoader.
 
     Before each sample is read, Python's, NumPy's and torch's CPU generators are seeded for it. So
     its random transforms depend only on `seed`, the epoch and its index, with any number of
     workers or processes. The loop's own generators are left as they were.
+
+    It is a `DistributedSampler`, by which trainers know not to share the batches out again.
 
     Args:
         dataset: Anything with `__len__` and `__getitem__`.
@@ -59,6 +59,7 @@ class TrainSampler:
         epochs: Stop after this many epochs, counted from step 0. None never stops.
 
     Attributes:
+        start: The first step that it yields.
         steps_per_epoch: The number of whole batches in the dataset.
 
     >>> sampler = TrainSampler([10, 11, 12, 13, 14], 2, epochs=1)
@@ -82,26 +83,28 @@ class TrainSampler:
             raise TypeError(
                 f"dataset must have a length and be read by index, got {type(dataset).__name__}"
             )
-        self._dataset = dataset
+        self.dataset: Any = dataset
+        self.seed = seed
+        self.start = read_step("start", start)  # Now, since a tensor may go on counting.
         self._batches = functools.partial(
-            distributed.train_batches,
-            len(dataset),
-            global_batch_size,
-            seed=seed,
-            start=read_step("start", start),  # Now, since a tensor may go on counting.
-            epochs=epochs,
+            distributed.train_batches, len(dataset), global_batch_size, seed=seed, epochs=epochs
         )
-        batches = self._batches()  # It checks the arguments.
-        self.steps_per_epoch = len(dataset) // int(global_batch_size)
-        self._length = None if epochs is None else len(batches)
-        self._has_ended = False
+        self._batches(start=self.start)  # It checks the arguments.
+        self._batch_size, self._ends = int(global_batch_size), epochs is not None
+        self.steps_per_epoch = len(dataset) // self._batch_size
         self._taken = 0  # Batches that have reached a loop, over all passes.
-        self._prefetched = 0  # How far the loader's workers are ahead of that loop.
 
     def loader(
         self, *, collate_fn: Callable[[list[Any]], Any] | None = None, **options: Any
     ) -> DataLoader[Any]:
         """A DataLoader that yields `(batch, indices)` for each step, through all the epochs.
+
+        Loop over it once. A second pass would repeat the first, and raises, unless that only
+        looked at one batch. It may go through Accelerate's `prepare`, and to Lightning with
+        `max_epochs=1`, whose checkpoints then hold its place.
+
+        Its workers outlive a SIGTERM, SIGUSR1 or SIGUSR2 that is sent to the whole job, so that the
+        loop can save. For that, "forkserver" workers are spawned.
 
         Args:
             collate_fn: Joins a list of samples, as in a DataLoader. If it is random, it repeats
@@ -117,36 +120,101 @@ class TrainSampler:
                 raise TypeError(f"TrainSampler chooses the batches, so loader takes no {name}")
         if not options.get("in_order", True):
             raise ValueError("a run resumes only from batches in order, got in_order=False")
+        if options.get("num_workers"):
+            context = options.get("multiprocessing_context")
+            options["multiprocessing_context"] = _workers.surviving(context)
         options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
-        # Without one, starting the loader draws from the generator that a resume has just restored.
-        options["generator"] = options.get("generator") or torch.Generator()
-        batches: Any = _SeededBatches(self._dataset, collate_fn or default_collate)
-        loader = DataLoader(batches, None, sampler=self, collate_fn=_unchanged, **options)
-        self._prefetched = loader.num_workers * (loader.prefetch_factor or 0)
-        return loader
+        if options.get("generator") is None:
+            # The workers' seeds. Drawing them would move the generator that a resume has restored.
+            seed = hash((torch.initial_seed(), int(self.seed), self.start, distributed.rank()))
+            options["generator"] = torch.Generator().manual_seed(seed)
+        batches: Any = _SeededBatches(self.dataset, collate_fn or default_collate)
+        return _Loader(batches, None, sampler=self, collate_fn=_unchanged, **options)
 
     def __len__(self) -> int:
-        if self._length is None:
-            raise TypeError("a TrainSampler with epochs=None never ends, and has no length")
-        return self._length
+        return len(self._batches(start=self.start))
 
     def __iter__(self) -> Iterator[Any]:
-        # One batch is only a look at the data.
-        if self._taken > 1 or (self._has_ended and self._length):
-            warnings.warn(
-                "this TrainSampler is repeating the same batches and augmentation. One pass covers "
-                "all the epochs, so give it epochs= and loop over its loader once",
-                stacklevel=2,
+        return (_Step(*batch) for batch in self._batches(start=self.start))
+
+    def _every_share(self, read_ahead: int) -> Iterator[_Step]:
+        """Each step's shares in rank order, for a loader whose deliveries cannot be counted."""
+        self._require_first_pass()
+        size = self._batch_size
+        steps = generate(len(self.dataset), size, int(self.seed), self.start, 0, size)
+        for position, step in enumerate(itertools.islice(steps, len(self) if self._ends else None)):
+            self._taken += position == 0 or position > read_ahead
+            yield from map(_Step, *(np.split(x, distributed.world_size()) for x in step))
+
+    def _require_first_pass(self) -> None:
+        if self._taken > 1:  # One batch is only a look at the data.
+            raise RuntimeError(
+                "a second pass over this TrainSampler would repeat the same batches and "
+                "augmentation. One pass covers all the epochs: give it epochs= and loop over its "
+                "loader once (in Lightning, max_epochs=1), or make a new one with start="
             )
-        for position, (indices, seeds) in enumerate(self._batches()):
-            self._taken += position == 0 or position > self._prefetched
-            yield _Step(indices, seeds)
-        self._has_ended = True
+
+
+class _Loader(DataLoader[Any]):
+    """Counts the batches that reach the loop, and shows each trainer what that one expects."""
+
+    sampler: TrainSampler
+    _auto_collation = False  # torch is to use `sampler`, although there is a `batch_sampler`.
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        prefetched = self.num_workers * (self.prefetch_factor or 0)
+        vars(self)["batch_sampler"] = _ForAccelerate(self.sampler, prefetched + 1)
+        self._step = self.sampler.start
+        self._starts_late, self._is_read_ahead = self._step > 0, False
+
+    def __iter__(self) -> Any:
+        self.sampler._require_first_pass()  # Before torch has half made its iterator.
+        self._step = self.sampler.start
+        return map(self._count, super().__iter__())
+
+    def _count(self, batch: Any) -> Any:
+        self._step += 1
+        self.sampler._taken += 1
+        return batch
+
+    def __len__(self) -> int:
+        if sys._getframe(1).f_code.co_name != "sized_len":
+            return len(self.sampler)
+        # Lightning asks, which on resuming takes the steps that it has counted off the length.
+        # How many of `start` those are is unknown. With no length it reads on, one batch ahead.
+        self._is_read_ahead = self._starts_late or not self.sampler._ends
+        if self._is_read_ahead:
+            raise TypeError("the length is not known")
+        return self.sampler.start + len(self.sampler)
+
+    def state_dict(self) -> dict[str, int]:
+        return {"step": self._step - self._is_read_ahead}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.sampler.start = self._step = read_step("step", state["step"])
+        self.sampler._taken = 0
+
+
+class _ForAccelerate:
+    """Accelerate rebuilds a loader, and keeps every nth batch of its `batch_sampler`."""
+
+    def __init__(self, sampler: TrainSampler, read_ahead: int) -> None:
+        self._sampler, self._read_ahead = sampler, read_ahead
+
+    def __len__(self) -> int:
+        return len(self._sampler) * distributed.world_size()
+
+    def __iter__(self) -> Iterator[_Step]:
+        return self._sampler._every_share(self._read_ahead)
 
 
 class _SeededBatches:
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        self._dataset, self._collate = dataset, collate
+        self.dataset, self._collate = dataset, collate
+
+    def __len__(self) -> int:
+        return len(self.dataset)
 
     def __getitem__(self, step: _Step) -> tuple[Any, Tensor]:
         if get_worker_info() is not None:
@@ -159,6 +227,8 @@ class _SeededBatches:
             np.random.set_state(states[1])
             torch.set_rng_state(states[2])
 
+    __getitems__ = __getitem__  # What Accelerate's loader calls.
+
     def _read(self, step: _Step) -> tuple[Any, Tensor]:
         samples = []
         for index, seed in zip(step.indices.tolist(), step.seeds.tolist(), strict=True):
@@ -166,7 +236,7 @@ class _SeededBatches:
             np.random.seed(seed)
             # From one seed, NumPy and torch would draw the same bits.
             torch.default_generator.manual_seed(seed ^ 0xFFFFFFFF)
-            samples.append(self._dataset[index])
+            samples.append(self.dataset[index])
         return self._collate(samples), torch.from_numpy(step.indices.copy())
 
 
@@ -175,16 +245,8 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _start_worker(user_init: Callable[[int], None] | None, worker_id: int) -> None:
-    # Launchers signal every process of a job. A worker that died of it would make the loop raise
-    # before it has saved, so only the parent's SIGTERM ends one. An orphan ends by itself.
-    if sys.platform == "linux" and (parent := multiprocessing.parent_process()) is not None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_exit_when_told, args=(parent.pid,), daemon=True).start()
+    _workers.catch_signals()
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)  # torch goes on reading the wrapper.
     if user_init is not None:
         user_init(worker_id)
-
-
-def _exit_when_told(parent: int) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
-        pass
-    os._exit(0)  # As torch's own handler does.

@@ -2,6 +2,9 @@
 
 import itertools
 import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from torch.utils.data import DataLoader, Subset
 
 import dualutils as du
 from dualutils.torch import TrainSampler
+from support.processes import child_environment
 from support.runner import assert_identical
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork", "ignore:This DataLoader will create")
@@ -66,24 +70,61 @@ def test_the_loop_s_own_generators_are_untouched():
     assert_identical(du.run.rng_state()["torch"], before["torch"])
 
 
-def test_a_second_pass_warns_but_a_peek_does_not(recwarn):
-    loader = TrainSampler(Noisy(), 25, epochs=1).loader()
-    next(iter(loader))
-    list(loader)
-    assert list(recwarn) == []
-    with pytest.warns(UserWarning, match="repeating the same batches"):
-        list(loader)
-
-
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_so_does_one_after_a_pass_that_was_cut_short(workers, recwarn):
-    sampler = TrainSampler(Noisy(), 25)
+@pytest.mark.parametrize("epochs", [1, None])
+def test_a_second_pass_raises_but_a_peek_does_not(workers, epochs):
+    sampler = TrainSampler(Noisy(), 25, epochs=epochs)
     loader = sampler.loader(num_workers=workers)
-    next(iter(loader))
-    list(itertools.islice(loader, sampler.steps_per_epoch))
-    assert [w for w in recwarn if "repeating" in str(w.message)] == []
-    with pytest.warns(UserWarning, match="repeating the same batches"):
-        next(iter(loader))
+    first = next(iter(loader))
+    again, _ = itertools.islice(loader, sampler.steps_per_epoch)
+    assert_identical(again, first)
+    with pytest.raises(RuntimeError, match=r"repeat the same batches.*epochs="):
+        iter(loader)
+
+
+def test_a_loader_s_state_is_its_place():
+    loader, other = (TrainSampler(Noisy(), 8, epochs=3).loader() for _ in range(2))
+    list(itertools.islice(loader, 7))
+    other.load_state_dict(loader.state_dict())
+    assert (len(other), len(other.dataset)) == (11, 50)
+    assert torch.equal(torch.stack([batch for batch, _ in other]), read()[0][7:])
+
+
+class Worker(Noisy):
+    def __getitem__(self, index):
+        return self.mark, torch.utils.data.get_worker_info().seed % 2**31
+
+
+def mark_dataset(worker_id):
+    torch.utils.data.get_worker_info().dataset.mark = 7
+
+
+@pytest.mark.slow
+def test_workers_see_the_dataset_and_have_the_run_s_seeds():
+    def worker_seed(torch_seed, **arguments):
+        torch.manual_seed(torch_seed)
+        sampler = TrainSampler(Worker(), 1, **arguments)
+        (mark, seed), _ = next(iter(sampler.loader(num_workers=1, worker_init_fn=mark_dataset)))
+        assert mark == 7
+        return seed.item()
+
+    seeds = [worker_seed(0), worker_seed(1), worker_seed(0, seed=1), worker_seed(0, start=1)]
+    assert len(set(seeds)) == 4
+    assert worker_seed(0) == seeds[0]
+
+
+@pytest.mark.slow
+def test_workers_outlive_a_signal_to_the_job_and_their_programs_do_not():
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("signalled_workers.py")],
+        env=child_environment(),
+        capture_output=True,
+        text=True,
+        timeout=120,
+        start_new_session=True,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.split() == ["fork", "spawn", "forkserver"]
 
 
 def test_start_may_be_a_tensor_that_goes_on_counting():
@@ -105,7 +146,7 @@ def test_a_loader_that_would_not_seed_is_refused(argument):
     [
         (lambda: TrainSampler(50, 8), "dataset must"),
         (lambda: TrainSampler(Noisy(), 51), "global_batch_size"),
-        (lambda: len(TrainSampler(Noisy(), 8).loader()), "never ends"),
+        (lambda: len(TrainSampler(Noisy(), 8).loader()), "never end"),
         (lambda: TrainSampler(Noisy(), 8).loader(shuffle=True), "takes no shuffle"),
         (lambda: TrainSampler(Noisy(), 8).loader(in_order=False), "in_order"),
     ],
