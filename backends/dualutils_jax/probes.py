@@ -26,7 +26,7 @@ class _Reading:
         return bool(self._value.is_ready())
 
     def result(self) -> float:
-        return float(self._value.item())
+        return float(np.asarray(self._value).item())
 
 
 def read_scalar(x: Any) -> float | _Reading:
@@ -34,7 +34,7 @@ def read_scalar(x: Any) -> float | _Reading:
         raise TypeError("it is being traced; return it from the jitted function first")
     if not x.is_fully_addressable and x.is_fully_replicated:
         x = x.addressable_data(0)  # Work on the whole array would need the other processes.
-    return float(x.item()) if x.is_ready() else _Reading(x)
+    return float(np.asarray(x).item()) if x.is_ready() else _Reading(x)
 
 
 def peak_memory() -> int | None:

@@ -37,6 +37,11 @@ def pattern(model: Any) -> Any:
     return state
 
 
+def sample(model: Any) -> list[Tensor]:
+    whole = [x for x in model.parameters() if not (group.is_global(x) or nn.parameter.is_lazy(x))]
+    return [x.detach().flatten()[:: x.numel() // 16 + 1] for x in whole]
+
+
 def outline(optimizer: Any, owners: Mapping[str, Any]) -> dict[str, Any]:
     names: dict[int, tuple[str, str]] = {}
     for part, owner in owners.items():

@@ -1,5 +1,7 @@
 """A run's scalars, as lines of JSON in `scalars.jsonl`."""
 
+import contextlib
+import functools
 import json
 import math
 import os
@@ -7,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +22,11 @@ from dualutils.monitor._logger import as_directory
 from dualutils.monitor._scalars import Scalar, finish_reading, has_arrived, start_reading_all
 
 _FILE_NAME = "scalars.jsonl"
-_HEADER = {"dualutils.scalars": 1}
+_HEADER = b'{"dualutils.scalars": 1}'
 _FLUSH_SECONDS = 1.0
+_COLLECT_SECONDS = 0.01  # The lines of very short steps cost less in a batch.
+
+_quoted = functools.lru_cache(1024)(json.dumps)
 
 _Row = tuple[int, dict[str, float]]
 
@@ -51,7 +56,7 @@ class ScalarLog:
         on_arrival: Callable[[int, dict[str, float]], None] | None = None,
     ) -> None:
         self._pending: deque[tuple[int, float, dict[str, Scalar]]] = deque()
-        self._on_arrival, self._flushed_at = on_arrival, 0.0
+        self._on_arrival, self._collected_at, self._flushed_at = on_arrival, 0.0, 0.0
         self._resumed = None if resume_from is None else read_step("resume_from", resume_from)
         self._known: dict[str, str] = {}
         self._file: BinaryIO | None = None
@@ -63,7 +68,7 @@ class ScalarLog:
             size = self._size_to_keep(path) if path.exists() else 0
             self._file = path.open("ab", buffering=0)
             self._file.truncate(size)
-            self._lines += b"" if size else _line(_HEADER)
+            self._lines += b"\n" if size else _HEADER + b"\n"
 
     def write(self, step: int, /, **values: float | Array) -> None:
         """Record some numbers. If one is bad, none is recorded.
@@ -74,9 +79,13 @@ class ScalarLog:
         """
         step = step if type(step) is int else read_step("step", step)
         self._pending.append((step, now := time.time(), start_reading_all(values)))
-        self._collect(wait=False)
+        if abs(now - self._collected_at) > _COLLECT_SECONDS:
+            self._collected_at = now
+            self._collect(wait=False)
         if abs(now - self._flushed_at) > _FLUSH_SECONDS:
-            self._write_lines()
+            # On a full disk the lines wait for `flush`, where a job can fail as one.
+            with contextlib.suppress(OSError):
+                self._write_lines()
 
     def flush(self, *, sync: bool = False) -> None:
         """Wait for the values that are still on their device, and write them.
@@ -105,7 +114,7 @@ class ScalarLog:
 
     def _size_to_keep(self, path: Path) -> int:
         size = 0
-        for end, row in _read_rows(path):
+        for _, end, row in _read_rows(path):
             if row is not None and (self._resumed is None or row[0] <= self._resumed):
                 size = end
                 if row[0] == self._resumed:
@@ -119,8 +128,7 @@ class ScalarLog:
             if step == self._resumed:
                 values = {k: x for k, x in values.items() if self._known.pop(k, "") != repr(x)}
             if values and self._file is not None:
-                plain = {k: x if math.isfinite(x) else repr(x) for k, x in values.items()}
-                self._lines += _line({"step": step, "time": round(moment, 3), "values": plain})
+                self._lines += _line(step, moment, values)
             if self._on_arrival is not None:
                 self._on_arrival(step, values)
 
@@ -145,7 +153,7 @@ def read_scalars(path: StrPath) -> dict[str, tuple[NDArray[np.int64], NDArray[np
     file = as_path("path", path)
     file = file / _FILE_NAME if file.is_dir() else file
     curves: dict[str, dict[int, float]] = {}
-    for number, (_, row) in enumerate(_read_rows(file), 2):
+    for number, _, row in _read_rows(file):
         if row is None:
             raise ValueError(f"{file}, line {number}: expected JSON with a step and its values")
         for name, value in row[1].items():
@@ -156,23 +164,31 @@ def read_scalars(path: StrPath) -> dict[str, tuple[NDArray[np.int64], NDArray[np
     }
 
 
-def _line(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields).encode() + b"\n"
+def _line(step: int, moment: float, values: dict[str, float]) -> bytes:
+    """`json.dumps` would take a quarter of all that a run adds to a step."""
+    pairs = [
+        f"{_quoted(name)}: {x!r}" if math.isfinite(x) else f'{_quoted(name)}: "{x!r}"'
+        for name, x in values.items()
+    ]
+    return f'{{"step": {step}, "time": {moment:.3f}, "values": {{{", ".join(pairs)}}}}}\n'.encode()
 
 
-def _read_rows(path: Path) -> Iterator[tuple[int, _Row | None]]:
-    """Where each whole line after the header ends, and what it holds; None if it is damaged."""
+def _read_rows(path: Path) -> Iterator[tuple[int, int, _Row | None]]:
+    """Each line's number, where its text ends, and what it holds; None if it is damaged."""
     with path.open("rb") as file:
         header = file.readline().removeprefix(b"\xef\xbb\xbf").strip()
-        if not _line(_HEADER).startswith(header):
+        if not _HEADER.startswith(header):
             raise ValueError(
-                f"{path} must begin with {json.dumps(_HEADER)}, in UTF-8. It is another program's "
+                f"{path} must begin with {_HEADER.decode()}, in UTF-8. It is another program's "
                 "file, or a later release's"
             )
-        while (line := file.readline()).endswith(b"\n"):
+        for number, line in enumerate(iter(file.readline, b""), 2):
+            end = file.tell() - len(line) + len(line.rstrip())
             try:
-                fields = json.loads(line if line.strip() else '{"step": 0, "values": {}}')
+                fields = json.loads(line)
                 row = int(fields["step"]), {k: float(x) for k, x in fields["values"].items()}
             except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-                row = None
-            yield file.tell(), row
+                if line.strip() and line.endswith(b"\n"):
+                    yield number, end, None
+            else:
+                yield number, end, row

@@ -21,7 +21,9 @@ class Meter:
     """The mean of all values so far, and statistics of the last `window` updates, in float64.
 
     An update keeps no graph and does not wait for an accelerator; reading any attribute does.
-    Over no values every statistic is NaN, and so is one over a NaN.
+    A value that its device has not computed yet is copied, so the next step may donate it.
+    Over no values every statistic is NaN, and so is one over a NaN. A meter prints as
+    `window_mean (mean)`.
 
     Args:
         window: How many of the latest updates `window_mean`, `median` and `max` cover.

@@ -65,7 +65,9 @@ class Progress:
         """Yield the items, and report after the first, every `every`th and the last.
 
         A report is a line for `get_logger()`; a terminal shows a bar in its place. Only reports
-        wait for an accelerator.
+        wait for an accelerator. They show the main process's own meters, which carry over from
+        one loop to the next. The ETA and the times are of the last `every` items, and in the last
+        report of all. The peak memory is shown for CUDA, and for JAX's accelerators.
 
         Args:
             iterable: The loop's items, such as a DataLoader.

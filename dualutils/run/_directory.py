@@ -29,11 +29,14 @@ _held: dict[Path, int] = {}
 def prepare_directory(path: StrPath, *, overwrite: bool = False, resume: bool = False) -> Path:
     """Make the folder and its parents, and return it. It never asks a question.
 
+    In a job, call it on the main process, and then `distributed.barrier`.
+
     Args:
         path: The run's folder.
         overwrite: Delete what the folder holds. This is refused for the root, the home folder,
             the working folder, their parents, and what an empty run name leads to: a path with no
-            last name, such as "runs/", or a folder with other runs in it at any depth.
+            last name, such as "runs/", or a folder with other runs in it at any depth. A
+            `config.json` of its own marks a folder as one run, whatever its subfolders hold.
         resume: Keep what the folder holds.
 
     Returns:

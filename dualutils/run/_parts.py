@@ -1,13 +1,15 @@
 """The kinds of thing that a run saves, and how each is put back."""
 
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from dualutils._core import trees
-from dualutils._core.backends import load_hooks
+from dualutils._core.backends import is_array, load_hooks
+from dualutils._core.storage import owner_of
 from dualutils._core.types import Tree
 
 Reader: TypeAlias = Callable[[Tree], Tree]
@@ -24,6 +26,9 @@ class Objects(Protocol):
 
     def pattern(self, model: Any) -> Tree:
         """A `like` for its state dict, which puts only shards on a device."""
+
+    def sample(self, model: Any) -> list[Any]:
+        """A few elements of each parameter that is not sharded."""
 
     def outline(self, optimizer: Any, owners: Mapping[str, Any]) -> dict[str, Any]:
         """Its "rule", and in "groups" each parameter's part, name, shape and `requires_grad`.
@@ -58,12 +63,17 @@ class Part:
 
     kind = "tree"
     is_shared = False
-    """Whether the main process's state is right for all, so that theirs need no comparing."""
+    """Whether the main process's state is right for all, as long as their weights are alike."""
     may_refuse = False
     """Whether only `write` can tell that a state does not fit."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+    @property
+    def may_hold_place(self) -> bool:
+        """Whether a script could learn its place in the data from it, without asking the run."""
+        return self.kind in ("object", "generator") or type(self.value) in (dict, list)
 
     def state(self) -> Tree:
         return self.value
@@ -191,6 +201,19 @@ def as_part(name: str, value: Any) -> Part:
 def _is_nnx(value: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
     return nnx is not None and isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object)
+
+
+def watch_for_change(parts: Mapping[str, Part]) -> Callable[[], bool]:
+    """A test that fails only if all parts are trees of JAX arrays, and still hold the same ones."""
+
+    def leaves() -> list[Any]:
+        return list(trees.flatten([part.value for part in parts.values()]).values())
+
+    are_trees = all(part.kind == "tree" for part in parts.values())
+    if not are_trees or {owner_of(x) for x in leaves() if is_array(x)} != {"jax"}:
+        return lambda: True
+    first = [weakref.ref(x) if is_array(x) else lambda x=x: x for x in leaves()]
+    return lambda: [id(get()) for get in first] != list(map(id, leaves()))
 
 
 def outline_optimizers(parts: Mapping[str, Part]) -> dict[str, Any]:

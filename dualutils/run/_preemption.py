@@ -16,7 +16,8 @@ class Preemption:
     """A context in which a scheduler's signal sets a flag, and does not end the process.
 
     The loop asks `requested` between steps, then saves and stops. The earlier handlers are not
-    called meanwhile, and are put back at the end. Enter it on the main thread.
+    called meanwhile, and are put back at the end. Enter it on the main thread, and wait for
+    the last save inside it, where a second signal cannot cut that short.
 
     Args:
         signals: The signals to catch. Schedulers send SIGTERM shortly before they kill a job, and

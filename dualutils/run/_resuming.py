@@ -19,7 +19,7 @@ from dualutils._core.storage import owner_of, storage
 from dualutils._core.transfers import transfer_of
 from dualutils._core.types import Tree
 from dualutils.run import _switching
-from dualutils.run._parts import Part, outline_optimizers
+from dualutils.run._parts import Part, objects, outline_optimizers
 
 RECORD = "dualutils.run"
 _VERSION = 1
@@ -45,10 +45,22 @@ def collect(parts: Mapping[str, Part], notes: Mapping[str, Any]) -> tuple[Tree, 
     size = du.distributed.world_size()
     with failing_together("Run.save") as meeting:
         states = {name: part.state() for name, part in parts.items()}
-        compared = [name for name, part in parts.items() if size > 1 and not part.is_shared]
+        models = [part.value for part in parts.values() if size > 1 and part.kind == "model"]
         meeting.layout = dict.fromkeys(parts, "a part") | {"the step": str(notes["step"])}
+        meeting.note = _digest([objects().sample(model) for model in models])
+    are_replicas = len(set(meeting.notes)) == 1  # Not so a pipeline's stages.
+    compared = [
+        k for k, part in parts.items() if size > 1 and not (part.is_shared and are_replicas)
+    ]
+    with failing_together("Run.save") as meeting:
         meeting.note = {name: _digest(states[name]) for name in compared}
     own = [name for name in compared if len({each[name] for each in meeting.notes}) > 1]
+    for name in own:
+        if any(map(_is_sharded, trees.flatten(states[name]).values())):
+            raise ValueError(
+                f"parts[{name!r}] holds sharded arrays beside values that differ between "
+                "processes; make each of the two a part of its own"
+            )
     record = {
         "version": _VERSION,
         "kinds": {name: part.kind for name, part in parts.items()},
@@ -59,11 +71,13 @@ def collect(parts: Mapping[str, Part], notes: Mapping[str, Any]) -> tuple[Tree, 
     return states | {RECORD: record | dict(notes)}, {name: states[name] for name in own}
 
 
-def _digest(state: Tree) -> str | None:
-    digest, leaves = xxhash.xxh3_64(), trees.flatten(state).values()
-    if any(is_array(x) and transfer_of(x).is_global(x) for x in leaves):
-        return None
-    for x in leaves:
+def _is_sharded(x: Any) -> bool:
+    return is_array(x) and transfer_of(x).is_global(x)
+
+
+def _digest(state: Tree) -> str:
+    digest = xxhash.xxh3_64()
+    for x in itertools.filterfalse(_is_sharded, trees.flatten(state).values()):
         digest.update(
             storage(owner_of(x) or "numpy").fetch(x).tobytes() if is_array(x) else ascii(x).encode()
         )
@@ -110,7 +124,7 @@ def read(path: Path, record: dict[str, Any], parts: Mapping[str, Part], link: An
             elif kinds[name] != part.kind:
                 raise ValueError(f"it is of the kind {part.kind!r}, and was {kinds[name]!r}")
             else:
-                if name in outlines:
+                if name in outlines and name not in record["per_process"]:
                     _require_same_optimizer(outlines[name], record["optimizers"][name])
                 states[name] = part.read(reader)
     return states

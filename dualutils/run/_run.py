@@ -18,7 +18,7 @@ from dualutils._core.processes import failing_together
 from dualutils._core.types import Array
 from dualutils.run import _resuming, _switching
 from dualutils.run._directory import locked, replace_config
-from dualutils.run._parts import as_part, objects
+from dualutils.run._parts import as_part, objects, watch_for_change
 from dualutils.run._preemption import Preemption
 from dualutils.run._resuming import RECORD
 from dualutils.run._seeding import rng_state, seed_everything, set_rng_state
@@ -104,7 +104,7 @@ class Run:
         self._metrics: dict[str, Any] | None = None  # Of a `save` that waits for its step's end.
         self._loop: list[int | None] = [0, None]  # The step at which it began, and its length.
         self._random: Any = None  # A checkpoint's random state, until the loop begins.
-        self._is_resuming = False
+        self._is_resuming = self._was_read = self._was_assigned = self._scored_before_update = False
         self._meters: Progress = du.monitor.Progress()
         self._board: TensorBoard | None = None
         self._last_logged: dict[str, int] = {}
@@ -115,6 +115,7 @@ class Run:
         """How many steps have finished, which is the place in the data."""
         if not self._was_entered:
             self._require_open()
+        self._was_read = True
         return self._step
 
     @property
@@ -129,12 +130,13 @@ class Run:
             self._require_open()
         if name not in self._parts:
             raise KeyError(f"no part is named {name!r}; there are {list(self._parts)}")
+        self._was_read = True
         return self._parts[name].value
 
     def __setitem__(self, name: str, tree: Any) -> None:
         if self[name] is not tree and self._parts[name].kind != "tree":
             raise TypeError(f"run[{name!r}] is an object that changes in place, and not a tree")
-        self._parts[name].value, self._has_worked = tree, True
+        self._parts[name].value, self._has_worked, self._was_assigned = tree, True, True
 
     def steps(self, batches: Iterable[_Item], *, total: int | None = None) -> Iterator[_Item]:
         """Yield the batches; count, report and save between them, and save after the last.
@@ -158,11 +160,16 @@ class Run:
         length = None
         with contextlib.suppress(TypeError):  # Endless batches have `__len__` too.
             length = len(batches)  # type: ignore[arg-type]
-        if self._is_resuming:
-            self._require_continuation(batches, length)
         ends = [] if length is None else [self._step + length]
         ends += [] if total is None else [validation.integer("total", total, minimum=0)]
-        return self._steps(batches, length, max(min(ends), self._step) if ends else None)
+        end = max(min(ends), self._step) if ends else None
+        if self._is_resuming and end != self._step and self._begin_anew(batches, length):
+            raise ValueError(
+                f"the run has resumed at step {self._step}, but batches begin anew. Give "
+                "train_batches, TrainSampler or range the start run.step, or skip what is done "
+                "with itertools.islice(batches, run.step, None)"
+            )
+        return self._steps(batches, length, end)
 
     def log(self, /, **values: float | Array) -> None:
         """Record scalars for the step under way, or else for the last. It never waits for them.
@@ -178,7 +185,8 @@ class Run:
         """Save in the background: at the end of the step under way, or else now.
 
         Args:
-            metrics: Scalars to store with the checkpoint, among them the one in `best`.
+            metrics: Scalars to store with the checkpoint, among them the one in `best`. They must
+                be of the weights that are saved, so give them after the step's update.
         """
         self._require_open()
         if metrics is not None:
@@ -186,6 +194,8 @@ class Run:
         self._metrics, self._has_worked = {**(self._metrics or {}), **(metrics or {})}, True
         if not self._in_step:
             self._save()
+        elif metrics:
+            self._scored_before_update = not self._updates.seen()
 
     def __enter__(self) -> Self:
         if self._was_entered:
@@ -204,6 +214,7 @@ class Run:
             for remove in self._updates.watch():
                 stack.callback(remove)
             self._votes, self._saved_at = Votes(), time.monotonic()
+            self._has_changed = watch_for_change(self._parts)
             self._stack, self._was_entered = stack.pop_all(), True
         return self
 
@@ -263,29 +274,27 @@ class Run:
         )
 
     def _show(self, step: int, values: dict[str, float]) -> None:
-        self._meters.update(1, **values)
-        if self._board is None:
-            return
+        meters = self._meters.meters
         for name, value in values.items():
+            if name not in meters:
+                meters[name] = du.monitor.Meter()
+            meters[name].update(value)
             # An event costs more than all else in a step.
-            if step % self._report_every == 0 or self._last_logged.get(name, -2) < step - 1:
+            is_shown = step % self._report_every == 0 or self._last_logged.get(name, -2) < step - 1
+            if is_shown and self._board is not None:
                 self._board.scalar(name, value, step)
             self._last_logged[name] = step
 
-    def _require_continuation(self, batches: Any, length: int | None) -> None:
+    def _begin_anew(self, batches: Any, length: int | None) -> bool:
         start = getattr(batches, "start", getattr(getattr(batches, "sampler", None), "start", None))
-        if isinstance(start, int):
-            begins_anew = start == 0 < self._step
-        else:  # Only an unfinished loop of the same length is a sure sign.
-            began, before = self._loop
-            begins_anew = began != self._step and length is not None and length == before
-            begins_anew &= not self._has_loop_ended()
-        if begins_anew and length != 0:
-            raise ValueError(
-                f"the run has resumed at step {self._step}, but batches begin anew. Give "
-                "train_batches, TrainSampler or range the start run.step, or skip what is done "
-                "with itertools.islice"
-            )
+        if self._step in (0, start):
+            return False
+        if any(part.kind == "object" and part.value is batches for part in self._parts.values()):
+            return False  # A loader that keeps its own place.
+        could_know = self._was_read or any(part.may_hold_place for part in self._parts.values())
+        began, before = self._loop
+        is_same_loop = began != self._step and length is not None and length == before
+        return start == 0 or not could_know or (is_same_loop and not self._has_loop_ended())
 
     def _has_loop_ended(self) -> bool:
         return self._loop[1] == self._step - (self._loop[0] or 0)
@@ -299,7 +308,8 @@ class Run:
         self._loop, self._is_resuming = [self._step, length], False
         every = self._report_every
         try:
-            for item in self._meters.track(items, every=every, total=end, start=self._step):
+            tracked = self._then_flush(items)
+            for item in self._meters.track(tracked, every=every, total=end, start=self._step):
                 self._in_step, self._has_worked = True, False
                 self._updates.begin_step()
                 yield item
@@ -312,6 +322,12 @@ class Run:
             self._loop[1] = self._step - (self._loop[0] or 0)
         self._finish()
         self._stop_if_asked()
+
+    def _then_flush(self, items: Iterator[_Item]) -> Iterator[_Item]:
+        """So that the last report has the last values."""
+        yield from items
+        with contextlib.suppress(OSError):  # The save that follows raises it on every process.
+            self._scalars.flush()
 
     def _restore_random(self) -> None:
         if self._random is not None:
@@ -331,7 +347,7 @@ class Run:
         is_late = time.monotonic() - self._saved_at >= self._seconds
         number, is_late = self._votes.poll(self._preemption._number, is_late)
         self._signal = self._signal or number
-        self._is_due |= is_late or any(self._step % period == 0 for period in self._periods)
+        self._is_due |= is_late or 0 in map(self._step.__mod__, self._periods)
         # Only a save that was asked for cannot wait for the optimiser to use its gradients.
         is_ready = (self._is_due or self._signal) and not self._updates.are_accumulating()
         if is_ready or self._metrics is not None:
@@ -345,6 +361,7 @@ class Run:
 
     def _save(self) -> None:
         metrics, self._metrics = self._metrics, None
+        self._require_current_parts()
         self._signal = self._votes.settle()[0] or self._signal  # Its wish to save is met here.
         with failing_together("Run.save"):
             self._scalars.flush(sync=True)  # A resumed run will not log these steps again.
@@ -355,6 +372,19 @@ class Run:
             self._step, tree, metrics or None, collective=True, per_process=own, wait=False
         )
         self._saved_step, self._saved_at, self._is_due = self._step, time.monotonic(), False
+
+    def _require_current_parts(self) -> None:
+        is_stale, self._scored_before_update = self._scored_before_update, False
+        if is_stale and self._updates.seen():
+            raise RuntimeError(
+                "the optimiser stepped after run.save(metrics), so other weights would be saved "
+                "than were scored. Evaluate and save at the end of the loop's body"
+            )
+        if self._step > self._saved_step and not (self._was_assigned or self._has_changed()):
+            raise RuntimeError(
+                "no part has changed since the run began. JAX's arrays never change in place, "
+                f"so assign each new tree, as run[{next(iter(self._parts))!r}] = ..."
+            )
 
     def _stop_if_asked(self) -> None:
         self._votes.settle()

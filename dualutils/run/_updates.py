@@ -20,40 +20,41 @@ class Updates:
             for part in parts.values()
             if isinstance(part, Nnx) and hasattr(part.value, "opt_state")
         ]
-        self.count, self._idle, self._stepped = 0, 0, False
-        self._has_stepped = False
+        self.count, self._idle, self._has_stepped = 0, 0, False
+        self._stepped = dict.fromkeys(self._torch, False)  # In the step under way.
+        self._stepped_last = self._stepped.copy()
         self._marks: list[Any] = []
 
     def watch(self) -> list[Callable[[], None]]:
-        # A plain function, which `torch.compile` can trace inside the optimiser's step.
-        def stepped(*_: object) -> None:
-            self._stepped = True
-
-        return [objects().watch(optimizer, stepped) for optimizer in self._torch.values()]
+        return [objects().watch(x, self._hook(name)) for name, x in self._torch.items()]
 
     def begin_step(self) -> None:
-        self._stepped, self._marks = False, self._counters()
+        self._stepped, self._marks = dict.fromkeys(self._torch, False), self._counters()
 
     def seen(self) -> bool:
         """Whether an optimiser has stepped since `begin_step`."""
         marks = zip(self._marks, self._counters(), strict=True)
-        return self._stepped or any(old is not new for old, new in marks)
+        return any(self._stepped.values()) or any(old is not new for old, new in marks)
 
     def end_step(self) -> None:
-        self.count += self._stepped
-        self._has_stepped |= self._stepped
-        self._idle = 0 if self._stepped else self._idle + 1
+        self._stepped_last, stepped = self._stepped, any(self._stepped.values())
+        self.count += stepped
+        self._has_stepped |= stepped
+        self._idle = 0 if stepped else self._idle + 1
 
     def are_accumulating(self) -> bool:
         """Whether torch holds gradients that no state dict has. optax keeps its own in a state."""
         if not 0 < self._idle < _MAX_ACCUMULATION:
             return False
-        groups = [group for optimizer in self._torch.values() for group in optimizer.param_groups]
-        return self._has_stepped or any(x.grad is not None for g in groups for x in g["params"])
+        return self._has_stepped or any(map(_has_gradients, self._torch.values()))
 
     def state_dict(self) -> dict[str, Any]:
-        holding = self._torch if self.are_accumulating() else {}
-        gradients = {name: objects().gradients(optimizer) for name, optimizer in holding.items()}
+        gradients = {
+            name: objects().gradients(optimizer)
+            for name, optimizer in self._torch.items()
+            if self._idle < _MAX_ACCUMULATION and not self._stepped_last[name]
+            if _has_gradients(optimizer)
+        }
         return {"updates": self.count, "gradients": gradients}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -61,5 +62,16 @@ class Updates:
         for name, values in state["gradients"].items():
             objects().set_gradients(self._torch[name], values)
 
+    def _hook(self, name: str) -> Callable[..., None]:
+        # A plain function, which `torch.compile` can trace inside the optimiser's step.
+        def stepped(*_: object) -> None:
+            self._stepped[name] = True
+
+        return stepped
+
     def _counters(self) -> list[Any]:
         return [trees.open_node(optimizer.step)[1][0] for optimizer in self._nnx]  # type: ignore[index]
+
+
+def _has_gradients(optimizer: Any) -> bool:
+    return any(x.grad is not None for group in optimizer.param_groups for x in group["params"])

@@ -99,7 +99,7 @@ def test_open_parts_outlines_and_verifies_without_loading(path):
     path.write_bytes(path.read_bytes()[:-1] + b"\1")
     with open_parts(path) as parts:
         assert {k: x.shape for k, x in parts.outline().items()} == dict.fromkeys(WEIGHTS, (4, 8))
-        with pytest.raises(ValueError, match="layer2.weight"):
+        with pytest.raises(ValueError, match=r"layer2\.weight"):
             parts.verify()
 
 

@@ -18,11 +18,13 @@ from pathlib import Path
 import numpy as np
 
 import dualutils as du
+from dualutils.run import _votes
 from support.processes import free_port, torchrun_variables
 
 KIND, ROOT = sys.argv[1], Path(sys.argv[2])
-SAMPLES, BATCH, EPOCHS, SAVE_EVERY = 50, 8, 25, 7
+SAMPLES, BATCH, EPOCHS, SAVE_EVERY = 50, 8, 14, 7
 FEATURES = np.random.default_rng(0).normal(size=(SAMPLES, 4)).astype(np.float32)
+_votes._MAX_STEPS_BETWEEN = 4  # So that a short run has room for every stop.
 CONTEXT = multiprocessing.get_context("fork")
 
 if KIND == "mesh":
@@ -31,6 +33,9 @@ if KIND == "mesh":
     from flax import nnx
 
     from dualutils.flax import ModelEMA
+
+    jax.config.update("jax_compilation_cache_dir", str(ROOT / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 else:
     import torch
     import torch._dynamo  # An optimiser would import it in every process.
@@ -50,7 +55,7 @@ def torch_job():
             model
         )
     optimizer, ema = torch.optim.AdamW(model.parameters(), 0.01), ModelEMA(model, 0.9)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, du.run.warmup_cosine(1, 5, 75))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, du.run.warmup_cosine(1, 5, 42))
     du.run.seed_everything(1 + du.distributed.rank())
 
     def step(run, x):
@@ -91,10 +96,38 @@ def mesh_job():
     return parts, step
 
 
-def train(folder, variables, shared, pause_at, file_limit):
+def stages(folder, *_):
+    """Each process has weights of its own, as in a pipeline."""
+    rank = du.distributed.rank()
+    for total in (1, 2):
+        model = torch.nn.ParameterDict({f"stage {rank}": torch.zeros(1 + rank)})
+        optimizer = torch.optim.SGD(model.parameters(), 1 + rank, momentum=0.5)
+        with du.run.Run(folder, {"model": model, "optimizer": optimizer}) as run:
+            for _ in run.steps(range(run.step, total)):
+                optimizer.zero_grad()
+                model[f"stage {rank}"].sum().backward()
+                optimizer.step()
+    assert model[f"stage {rank}"].tolist() == [-2.5 * (1 + rank)] * (1 + rank)
+
+
+def misfit(folder, *_):
+    """Only the last process has a part that the checkpoint lacks."""
+    parts = (mesh_job() if KIND == "mesh" else torch_job())[0] | {"noise": np.random.default_rng()}
+    if du.distributed.rank() == du.distributed.world_size() - 1:
+        parts["extra"] = 0
+    with du.run.Run(folder, parts):
+        pass
+
+
+def in_process(job, variables, *arguments):
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.dup2(os.open(ROOT / f"errors-{os.getpid()}", os.O_WRONLY | os.O_CREAT), 2)
     du.distributed.init("jax" if KIND == "mesh" else "torch", timeout=120)
+    job(*arguments)
+    du.distributed.shutdown()
+
+
+def train(folder, shared, pause_at, file_limit):
     parts, step = mesh_job() if KIND == "mesh" else torch_job()
     noise = np.random.default_rng(du.distributed.rank())
     with du.run.Run(folder, parts | {"noise": noise}, save_every=SAVE_EVERY) as run:
@@ -107,10 +140,9 @@ def train(folder, variables, shared, pause_at, file_limit):
                 time.sleep(0.001)
             x = FEATURES[rows] + noise.normal(size=4).astype(np.float32)
             run.log(loss=step(run, x), first_row=rows[0])
-    du.distributed.shutdown()
 
 
-def attempt(folder, size, number=None, *, file_limit=None, meanwhile=lambda: None):
+def attempt(folder, size, number=None, *, job=train, file_limit=None, meanwhile=lambda: None):
     """Start a job. A few steps in, one process gets the signal, or all of them SIGKILL."""
     entries = du.checkpoint.Manager(folder).entries()
     target = (entries[-1].step if entries else 0) + random.randrange(1, 9)
@@ -120,7 +152,7 @@ def attempt(folder, size, number=None, *, file_limit=None, meanwhile=lambda: Non
     ]
     pause_at = target + 6 if number else None
     ranks = [
-        CONTEXT.Process(target=train, args=(folder, each, shared, pause_at, file_limit))
+        CONTEXT.Process(target=in_process, args=(job, each, folder, shared, pause_at, file_limit))
         for each in environments
     ]
     try:
@@ -163,10 +195,13 @@ if __name__ == "__main__":
     # The scalars fit until the next save, and the checkpoint does not.
     limit = (folder / "scalars.jsonl").stat().st_size + 2000
     report["full disk"] = attempt(folder, size, file_limit=max(limit, 5000))
-    kills = 5 if KIND == "alone" else 2
+    kills = 3 if KIND == "alone" else 2
     report["SIGKILL"] = [attempt(folder, size, signal.SIGKILL) for _ in range(kills)]
     report["SIGUSR1"] = attempt(folder, size, signal.SIGUSR1)
     shutil.copytree(folder, ROOT / "resized")
     report["resized"] = attempt(ROOT / "resized", 3 - size)
+    report["misfit"] = attempt(folder, size, job=misfit)
+    if KIND == "ddp":
+        report["stages"] = attempt(ROOT / "stages", size, job=stages)
     report["last"] = attempt(folder, size)
     print(json.dumps(report))

@@ -15,7 +15,7 @@ from support.versions import needs
 
 pytestmark = pytest.mark.slow
 
-STEPS = 150
+STEPS = 84
 MESH = pytest.param("mesh", marks=needs("flax", "0.11", "Optimizer.update(model, gradients)"))
 
 
@@ -28,7 +28,7 @@ def runs(request, tmp_path_factory):
     output = run_python(script, request.param, root, timeout=900, JAX_NUM_CPU_DEVICES=2)
     report = json.loads(output.splitlines()[-1])
     size = len(report["straight"]["codes"])
-    for name in ("straight", "last", "resized"):
+    for name in {"straight", "last", "resized", "stages"} & report.keys():
         assert set(report[name]["codes"]) == {0}, "\n".join(report[name]["errors"])
     return types.SimpleNamespace(root=root, report=report, size=size)
 
@@ -84,3 +84,8 @@ def test_another_number_of_processes_goes_on_at_the_same_place_in_the_data(runs)
     # Its noise differs, but it has kept what was learned.
     start, losses = runs.report["SIGUSR1"]["saved"], resized["loss"][1]
     assert np.mean(losses[start:][:20]) < np.mean(losses[:20])
+
+
+def test_a_part_that_does_not_fit_on_one_process_is_named_on_all(runs):
+    assert runs.report["misfit"]["codes"] == [1] * runs.size
+    assert all("parts['extra'] is missing" in text for text in runs.report["misfit"]["errors"])

@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import random
+import shutil
 import signal
 from datetime import timedelta
 
@@ -21,6 +22,7 @@ import dualutils.flax
 import dualutils.torch
 from dualutils.monitor import read_scalars
 from dualutils.run import Run, _votes
+from support.processes import ROOT
 from support.runner import assert_identical
 from support.versions import needs
 
@@ -307,6 +309,99 @@ def test_batches_that_begin_anew_are_refused(tmp_path, batches):
         list(run.steps(batches(), total=2))
     with Run(tmp_path, {}) as run, pytest.raises(ValueError, match="batches begin anew"):
         run.steps(batches())
+
+
+@pytest.mark.parametrize(
+    "batches", [lambda: iter("abcde"), lambda: list("ab"), lambda: range(1, 9)]
+)
+def test_batches_that_cannot_know_the_step_are_refused_until_the_run_is_over(tmp_path, batches):
+    for _ in range(2):
+        with Run(tmp_path, {}) as run:
+            list(run.steps(batches(), total=2))
+    with Run(tmp_path, {}) as run:
+        with pytest.raises(ValueError, match="batches begin anew"):
+            run.steps(batches())
+        assert list(run.steps(itertools.islice("abcde", run.step, None))) == list("cde")
+
+
+def test_a_loader_that_is_a_part_keeps_its_own_place(tmp_path):
+    class Loader(Picky):
+        def __len__(self):
+            return 4
+
+        def __iter__(self):
+            while self.state < 4:
+                self.state += 1
+                yield self.state
+
+    for total, expected in ((1, [1]), (None, [2, 3, 4])):
+        with Run(tmp_path, {"loader": (loader := Loader(0))}) as run:
+            assert list(run.steps(loader, total=total)) == expected
+
+
+def test_a_tree_that_the_loop_never_assigns_is_refused(tmp_path):
+    def script(update):
+        with Run(tmp_path, {"state": {"w": jax.numpy.zeros(1), "n": 0}}) as run:
+            for _ in run.steps(range(run.step, run.step + 2)):
+                update(run["state"])
+
+    with pytest.raises(RuntimeError, match=r"assign each new tree, as run\['state'\]"):
+        script(lambda state: state["w"] + 1)
+    assert saved_steps(tmp_path) == []
+    script(lambda state: state.update(w=state["w"] + 1))
+    script(lambda state: state.update(n=1))
+    assert saved_steps(tmp_path) == [2, 4]
+
+
+def test_metrics_are_never_saved_with_weights_that_moved_since(tmp_path):
+    def step(run, rows):
+        run.save({"loss": 1.0})
+        return torch_step(run, rows)
+
+    with pytest.raises(RuntimeError, match="other weights would be saved than were scored"):
+        train(tmp_path, torch_parts(), 2, step)
+    assert saved_steps(tmp_path) == []
+
+
+def test_an_optimiser_that_steps_less_often_than_another_keeps_its_gradients(tmp_path):
+    for total in (1, 3):
+        weights = {name: nn.Parameter(torch.zeros(())) for name in ("often", "seldom")}
+        optimizers = {name: torch.optim.SGD([x], 1) for name, x in weights.items()}
+        with Run(tmp_path, {"weights": weights, **optimizers}) as run:
+            for number in run.steps(range(run.step, total)):
+                sum(weights.values()).backward()
+                for name in list(optimizers)[: 1 + (number == 2)]:
+                    optimizers[name].step()
+                    optimizers[name].zero_grad()
+    assert [x.item() for x in weights.values()] == [-3, -3]
+
+
+def test_a_stored_run_goes_on(tmp_path):
+    """The sample is `train(folder, stored_parts(), 4, accumulating, config={"lr": 0.05})`."""
+    shutil.unpack_archive(ROOT / "tests/data/run-1.zip", tmp_path / "stored")
+    for name in ("stored", "straight"):
+        run = train(tmp_path / name, stored_parts(), 6, accumulating, config={"lr": 0.05})
+        assert run.meters["loss"].count == 6
+    stored, straight = (jax.tree.leaves(final(tmp_path / x)) for x in ("stored", "straight"))
+    for x, y in zip(stored, straight, strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-5, atol=1e-7)
+    assert "Resumed from step_00000004" in (tmp_path / "stored/log.txt").read_text()
+
+
+def stored_parts():
+    model = nn.Linear(4, 1)
+    model.load_state_dict({"weight": torch.tensor(X[:1]), "bias": torch.zeros(1)})
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, 0.9)
+    return {"model": model, "optimizer": optimizer, "seen": {"rows": 0}}
+
+
+def accumulating(run, rows):
+    (loss := run["model"](torch.tensor(X[rows])).square().mean()).backward()
+    run["seen"]["rows"] += len(rows)
+    if run.step % 3 == 2:
+        run["optimizer"].step()
+        run["optimizer"].zero_grad()
+    return loss
 
 
 def test_which_steps_are_saved(tmp_path):
