@@ -164,7 +164,8 @@ def test_the_replaced_rule_s_pickled_state_goes_straight_into_jit():
 def test_a_trainer_resumes_its_callback(release, name, tmp_path):
     pytest.importorskip({"lightning": "lightning.pytorch", "transformers": "accelerate"}[name])
     for file in trainers.FILES[name]:
-        extracted(release, name, file, tmp_path)
+        if f"{name}/{file}" in files_of(release):
+            extracted(release, name, file, tmp_path)
     assert_as_released(trainers.go_on(trainers.TRAINERS[name], tmp_path), release, name)
 
 

@@ -112,4 +112,11 @@ def transformers(folder, on_resume=None):
 
 
 TRAINERS = {"lightning": lightning, "transformers": transformers}
-FILES = {"lightning": ["last.ckpt"], "transformers": ["model.safetensors", "ema/state.safetensors"]}
+FILES = {
+    "lightning": ["last.ckpt"],
+    "transformers": [
+        "model.safetensors",
+        "ema/state.safetensors",
+        "ema/training_weights.safetensors",
+    ],
+}

@@ -89,8 +89,8 @@ def main():
             assert str(path).encode() not in data, f"{name} holds the path {path}"
 
     folder = TESTS / "data" / f"stored-{du.__version__}"
-    folder.mkdir()
-    with zipfile.ZipFile(folder / "samples.zip", "w") as archive:
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(folder / "samples.zip", "x") as archive:
         for name, data in files.items():
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, 9)
 
