@@ -8,7 +8,7 @@ import numpy as np
 
 from dualutils._core import trees
 from dualutils._core.trees import Path
-from dualutils.port import _containers, _weights
+from dualutils.port import _containers, _recipes, _weights
 from dualutils.port._containers import Names, children_of
 from dualutils.port._recipes import WeightMap
 from dualutils.port._views import Values
@@ -59,6 +59,10 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     _require_fit(direction, given, templates.keys(), partial, _containers.is_module(target))
     if not linear and direction.source.framework == "torch":
         _require_zeros(direction.weights, given)
+    if linear:
+        direction.weights.require_no_copies()
+    elif direction.source.framework == "Flax":
+        _require_equal_copies(direction.weights, given)
 
     def read(name: str) -> Values:
         return _weights.read(given[name])
@@ -125,6 +129,21 @@ def _require_zeros(weights: WeightMap, given: Mapping[str, Any]) -> None:
     for name in weights.zero:
         if name in given and weights.unmapped_part(name, _weights.read(given[name])).any():
             raise ValueError(f"source's {name} has a b_hn that is not zero, which Flax's GRU lacks")
+
+
+def _require_equal_copies(weights: WeightMap, given: Mapping[str, Any]) -> None:
+    for name in weights.copied:
+        sources = [source for source in weights.sources_of_torch(name) if source in given]
+        first = None
+        for source in sources:
+            pieces = [piece for piece in weights.by_torch[name] if piece.flax.weight == source]
+            value = np.empty(weights.torch_shapes[name], _weights.dtype_of(given[source]))
+            _recipes.to_torch(pieces, value, lambda key: _weights.read(given[key]), linear=False)
+            if not np.array_equal(first := value if first is None else first, value):
+                raise ValueError(
+                    f"torch ties {name}, but source's {' and '.join(sources)} differ. Untie it in "
+                    "torch, as tie_word_embeddings=False does, and match again"
+                )
 
 
 def _blank(direction: Direction, given: Mapping[str, Any], partial: bool) -> dict[Any, Any]:

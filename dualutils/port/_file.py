@@ -105,11 +105,11 @@ def _weight_map(document: dict[str, Any]) -> WeightMap:
         return [name for name, entry in side.items() if entry.get(flag)]
 
     def window(side: dict[str, Any], entry: dict[str, Any], shape: list[int]) -> Window:
-        spans = [(size - 1) * stride for size, stride in zip(shape, entry["strides"], strict=True)]
-        ends = [entry["offset"] + sum(pick(span, 0) for span in spans) for pick in (min, max)]
-        if ends[0] < 0 or ends[1] >= math.prod(side[entry["weight"]]["shape"]):
-            raise ValueError(f"a piece reaches outside {entry['weight']}")
-        return Window(entry["weight"], entry["offset"], tuple(entry["strides"]))
+        found = Window(entry["weight"], entry["offset"], tuple(entry["strides"]))
+        low, high = found.ends(shape)
+        if low < 0 or high >= math.prod(side[found.weight]["shape"]):
+            raise ValueError(f"a piece reaches outside {found.weight}")
+        return found
 
     pieces = [
         Piece(

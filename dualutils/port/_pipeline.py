@@ -6,6 +6,8 @@
    that its input is one that torch has too, and torch's value is then passed on.
 3. Diagnose. The operations between two layers are compared.
 4. Verify. Both frameworks run from end to end on the real weights.
+
+No stage holds more than a few weights: each is drawn, or read, when an operation asks for it.
 """
 
 import functools
@@ -16,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dualutils._core.terminal import progress_bar
 from dualutils.port import _recipes
 from dualutils.port._diagnosis import leftovers, training
 from dualutils.port._diagnosis.findings import diagnose
@@ -27,12 +30,14 @@ from dualutils.port._search.forks import solve
 from dualutils.port._search.matcher import Matcher
 from dualutils.port._search.outcome import Outcome, conclude
 from dualutils.port._search.problem import Problem
+from dualutils.port._search.replay import Replay
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.torch_model import TorchModel
-from dualutils.port._views import Values
+from dualutils.port._views import Values, View
 
 # For the outputs with the real weights, where errors add up.
 _TOLERANCE, _HALF_TOLERANCE = 1e-4, 5e-2
+_LARGE = 10**7  # The weights of a model that takes long enough to show progress.
 
 
 class Attempt(NamedTuple):
@@ -110,7 +115,9 @@ def _attempt(
             optional={name: functools.partial(flax.own_value, name) for name in flax.optional},
             summed_biases=torch.summed_biases,
         )
-        matcher = solve(problem)
+        total = len(trace.graph.sites) + 1
+        with progress_bar("Matching", total, unit="layer", shown=_is_large(torch)) as bar:
+            matcher = solve(problem, bar.update)
         return matcher, conclude(torch, flax, matcher, hints, constants)
 
     # The first run shows which torch weights need other values than random ones. Buffers that
@@ -118,12 +125,14 @@ def _attempt(
     constants: set[str] = set()
     matcher, outcome = run(set(), set(), constants)
     buffers, zero = torch.optional & outcome.weights.by_torch.keys(), set(outcome.weights.zero)
+    pairs = dict(leftovers.tied_only_in_flax(matcher, outcome)).items()
+    tied = [a for a, b in pairs if torch.tie(a, outcome.weights.sources_of_flax(b)[0])]
     frozen = torch.frozen.intersection(outcome.unmatched_torch, matcher.problem.torch.leaves)
     if frozen:
         failures = _failures(matcher)
         matcher, outcome = run(buffers, zero, frozen)
         constants = frozen if _failures(matcher) < failures else constants
-    if (frozen or buffers or zero) and not constants:
+    if (frozen or buffers or zero or tied) and not constants:
         matcher, outcome = run(buffers, zero, constants)
 
     weights = outcome.weights
@@ -131,13 +140,15 @@ def _attempt(
         f"{ours} is not used, and pairs with {theirs} by name."
         for ours, theirs in outcome.by_name.items()
     ]
+    if tied:
+        notes.append(f"Only Flax ties {', '.join(tied)}. Weights move while its copies are equal.")
     if constants:
         notes.append(f"Flax computes {', '.join(sorted(constants))} for itself.")
     if state := [name for name in weights.ignored_flax if name not in hints.ignored_flax]:
         notes.append(f"This state of the Flax model is not carried: {', '.join(state)}.")
     report = Report(
         math.nan,
-        [*leftovers.untied(torch, flax, outcome), *diagnose(torch, flax, trace, matcher, outcome)],
+        diagnose(torch, flax, trace, matcher, outcome),
         outcome.unmatched_torch,
         outcome.unmatched_flax,
         list(leftovers.hints(matcher, outcome)),
@@ -145,6 +156,10 @@ def _attempt(
     )
     agreements = sum(bool(step.calls) for step in matcher.steps) - _failures(matcher)
     return Attempt(weights, with_shapes(report, weights), trace, agreements)
+
+
+def _is_large(torch: TorchModel) -> bool:
+    return sum(map(math.prod, torch.shapes.values())) > _LARGE
 
 
 def _failures(matcher: Matcher) -> int:
@@ -177,19 +192,33 @@ def _verified(
     if report.unmatched_torch or report.unmatched_flax:
         return report
 
-    def weight(name: str, dtype: Any) -> Values:
-        if name in weights.ignored_flax:
-            return flax.own_value(name, dtype)
-        if name in weights.custom:
-            return weights.flax_weight(name, torch.real_value, dtype)
-        value = _recipes.read_only(weights.by_flax[name], flax.shapes[name], torch.real_value)
-        return value.astype(dtype, copy=False)
+    real, theirs = torch.cached(torch.real_value), torch.run(inputs)
 
-    theirs = torch.run(inputs)
-    ours = trace.run(weight)
-    names = alignment.pair_outputs(list(ours), list(theirs))
-    error = max(alignment.output_error(ours[a], theirs[b]) for a, b in names)
-    if report.ok and error > (_HALF_TOLERANCE if trace.is_half_precision else _TOLERANCE):
+    def whole(name: str) -> Values:
+        is_custom = name in weights.custom
+        return weights.flax_weight(name, real, np.float32) if is_custom else flax.own_value(name)
+
+    def weight(view: View) -> Values:
+        pieces = weights.by_flax.get(view.weight, ())
+        return _recipes.read_view(view, pieces, flax.shapes[view.weight], real, whole)
+
+    def error_of(replay: Replay) -> float:
+        ours, sites = trace.graph.outputs, trace.graph.sites
+        with progress_bar("Verifying", len(sites), unit="layer", shown=_is_large(torch)) as bar:
+            for site in sites:
+                replay.value(site.output)
+                bar.update()
+        names = alignment.pair_outputs(list(ours), list(theirs))
+        return max(alignment.output_error(replay.value(ours[a]), theirs[b]) for a, b in names)
+
+    error = error_of(Replay(weight, in_jax=True))
+    tolerance = _HALF_TOLERANCE if trace.is_half_precision else _TOLERANCE
+    if trace.is_half_precision and tolerance < error < math.inf:
+        report.notes.append(
+            f"Half precision, as in a router's choice, moves the outputs by {error:.1e}."
+        )
+        error = error_of(Replay(weight))
+    if report.ok and error > tolerance:
         cause = (
             "Each layer agrees on random weights, but the outputs differ on the real ones. Look "
             "for weights that are not finite, and for clipping that only large values reach."

@@ -32,6 +32,12 @@ class Window(NamedTuple):
     def on(self, array: Values, shape: Shape) -> Values:
         return strided(np.ascontiguousarray(array).reshape(-1), self.offset, shape, self.strides)
 
+    def ends(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The lowest and the highest address."""
+        spans = [(size - 1) * stride for size, stride in zip(shape, self.strides, strict=True)]
+        low = self.offset + sum(span for span in spans if span < 0)
+        return low, low + sum(map(abs, spans))
+
 
 class Piece(NamedTuple):
     """`flax = torch + shift` on two windows. An `added` piece goes on top of another."""
@@ -50,10 +56,6 @@ class Piece(NamedTuple):
     def is_flipped(self) -> bool:
         strides = zip(self.flax.strides, self.torch.strides, strict=True)
         return any(ours * theirs < 0 for ours, theirs in strides)
-
-    @property
-    def is_identity(self) -> bool:
-        return self.flax[1:] == self.torch[1:] and not self.shift
 
 
 class Custom(NamedTuple):
@@ -121,7 +123,7 @@ def to_flax(
 
     A gradient has no shift, and two biases that are summed each have the gradient of their sum.
     """
-    read = functools.cache(read)
+    read = functools.lru_cache(1)(read)
     result = _allocate(shape, dtype, pieces)
     for piece in sorted(pieces, key=lambda piece: piece.added):
         source = piece.torch.on(read(piece.torch.weight), piece.shape)
@@ -134,12 +136,23 @@ def to_flax(
     return result
 
 
-def read_only(pieces: Sequence[Piece], shape: Shape, read: Reader) -> Values:
-    """A Flax weight to compute with. If nothing moves, it is torch's own memory."""
-    first, source = pieces[0], read(pieces[0].torch.weight)
-    if len(pieces) == 1 and first.is_identity and first.size == source.size == math.prod(shape):
-        return source.reshape(shape)
-    return to_flax(pieces, shape, read, np.promote_types(source.dtype, np.float32))
+def read_view(
+    view: View, pieces: Iterable[Piece], shape: Shape, read: Reader, fallback: Callable[[str], Any]
+) -> Values:
+    """Part of a Flax weight, to compute with. It is torch's own memory if one piece holds it."""
+    name, low, high, _ = view.region
+    ends = [(p, *p.flax.ends(p.shape)) for p in pieces if p.flax.weight == name]
+    own = [piece for piece, start, end in ends if start <= high and low <= end]
+    if not own:
+        value = np.asarray(fallback(name), np.float32)
+        return view.read(value) if value.ndim else np.full(view.shape, value)
+    first, steps = own[0], [np.diff(axis).min(initial=high + 1) for axis in view.axes]
+    is_same = first.flax.ends(first.shape) == (low, high) and first.size == view.size
+    if len(own) > 1 or not is_same or first.shift or min([0, *steps, *first.flax.strides]) < 0:
+        return view.read(to_flax(own, shape, read, np.float32))
+    order = np.argsort(steps)[::-1]  # A piece's loops are in the order in which Flax stores them.
+    stored = first.torch.on(read(first.torch.weight), first.shape)
+    return stored.reshape([view.shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
 def to_torch(pieces: Sequence[Piece], result: Values, read: Reader, *, linear: bool) -> Values:
@@ -173,6 +186,16 @@ def count_uses(windows: Iterable[tuple[Window, Shape]], shape: Shape) -> Values:
     return counts
 
 
+def overlap(windows: Iterable[tuple[Window, Shape]]) -> bool:
+    """Whether an element is in two of the windows. The layers of a stack are counted apart."""
+    runs: list[tuple[int, int, list[tuple[Window, Shape]]]] = []
+    for (low, high), window, shape in sorted((w.ends(shape), w, shape) for w, shape in windows):
+        start, end, run = runs.pop() if runs and low <= runs[-1][1] else (low, high, [])
+        run.append((window._replace(offset=window.offset - start), shape))
+        runs.append((start, max(end, high), run))
+    return any(len(run) > 1 and count_uses(run, (b - a + 1,)).max() > 1 for a, b, run in runs)
+
+
 @dataclass(frozen=True)
 class WeightMap:
     """All that a conversion needs. It knows neither framework.
@@ -196,6 +219,12 @@ class WeightMap:
     @functools.cached_property
     def by_flax(self) -> dict[str, list[Piece]]:
         return _group(self.pieces, lambda piece: piece.flax.weight)
+
+    @functools.cached_property
+    def copied(self) -> list[str]:
+        """The torch weights that are used twice, where Flax has a copy for each use."""
+        sizes = {name: sum(piece.size for piece in own) for name, own in self.by_torch.items()}
+        return [name for name, size in sizes.items() if size > math.prod(self.torch_shapes[name])]
 
     @functools.cached_property
     def by_torch(self) -> dict[str, list[Piece]]:
@@ -243,6 +272,13 @@ class WeightMap:
                 "gradients and moments have no equal in the other framework"
             )
         return self.custom[name]
+
+    def require_no_copies(self) -> None:
+        for name in self.copied:
+            raise ValueError(
+                f"torch ties {name}, and Flax trains {' and '.join(self.sources_of_torch(name))} "
+                "apart, so gradients and moments have no equal. Tie them in both, or in neither"
+            )
 
     def unmapped_part(self, name: str, value: Values) -> Values:
         """The elements of a torch weight that no piece holds."""

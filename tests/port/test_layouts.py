@@ -219,6 +219,17 @@ def test_transposed_convolutions(transpose_kernel):
     assert ("transpose_kernel=True" in " ".join(link.report.notes)) is not transpose_kernel
 
 
+@pytest.mark.parametrize(("padding", "fix"), [("CAUSAL", None), ("SAME", "padding=((3, 0),)")])
+def test_a_convolution_whose_tail_is_cut(padding, fix):
+    net = TorchNet(lambda m, x: m.conv(x.mT)[..., :5].mT.tanh(), conv=nn.Conv1d(8, 8, 4, padding=3))
+    flax_net = FlaxNet(lambda m, x: jnp.tanh(m.a(x)), a=conv(8, 8, (4,), padding=padding))
+    if fix is None:
+        assert_faithful(net, flax_net, SEQUENCES)
+    else:
+        (finding,) = du.port.match(net, flax_net, SEQUENCES).report.findings
+        assert fix in finding.cause
+
+
 def test_a_patch_embedding_as_a_linear_layer():
     net = TorchNet(
         lambda m, x: m.head(m.norm(m.patches(x).flatten(2).mT)),

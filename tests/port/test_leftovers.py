@@ -31,21 +31,19 @@ def _language_model(net, table, dense):
     return net(lambda m, x: m.head(m.table(x)), table=table, head=dense)
 
 
-def test_weights_tied_only_in_torch_are_refused():
-    net = _language_model(TorchNet, nn.Embedding(11, 8), nn.Linear(8, 11, bias=False))
-    net.head.weight = net.table.weight
-    flax_net = _language_model(FlaxNet, nnx.Embed(11, 8, **RNGS), linear(8, 11, use_bias=False))
-    link = du.port.match(net, flax_net, TOKENS)
-    assert link.report.unmatched_flax == ["head/kernel"]
-    assert "would train apart" in link.report.findings[0].cause
+def test_a_second_layer_in_flax_is_no_copy_of_one_that_torch_uses_once():
+    net = TorchNet(lambda m, x: 2 * m.a(x), a=nn.Linear(4, 3))
+    flax_net = FlaxNet(lambda m, x: m.a(x) + m.b(x), a=linear(4, 3), b=linear(4, 3))
+    link = du.port.match(net, flax_net, VECTORS)
+    assert (link.report.unmatched_flax, link.report.findings) == (["b/bias", "b/kernel"], [])
 
-    before = np.array(flax_net.table.embedding[...])
+    before = np.array(flax_net.a.kernel[...])
     with pytest.raises(ValueError, match="unmatched weights"):
         link.to_flax(net, flax_net)
-    np.testing.assert_array_equal(flax_net.table.embedding[...], before)
+    np.testing.assert_array_equal(flax_net.a.kernel[...], before)
 
 
-def test_weights_tied_only_in_flax_are_refused():
+def test_weights_tied_only_in_flax_are_refused_if_torch_s_differ():
     net = _language_model(TorchNet, nn.Embedding(11, 8), nn.Linear(8, 11, bias=False))
     flax_net = FlaxNet(lambda m, x: m.table.attend(m.table(x)), table=nnx.Embed(11, 8, **RNGS))
     report = du.port.match(net, flax_net, TOKENS).report

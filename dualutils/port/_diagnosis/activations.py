@@ -60,6 +60,8 @@ def activation(stretch: Stretch) -> Iterator[Cause]:
     if stretch.error <= TOLERANCE:
         return
     torch, flax = (_applied(side, stretch.tolerance / 2) for side in (stretch.torch, stretch.flax))
+    if stretch.has_experts:  # One side may call each expert, and the other all at once.
+        torch, flax = Counter(set(torch)), Counter(set(flax))
     only_torch, only_flax = list(torch - flax), list(flax - torch)
     if only_torch or only_flax:
         names = [

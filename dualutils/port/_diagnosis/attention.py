@@ -1,4 +1,4 @@
-"""Attention's head count, mask and scale, read from each side's attention weights."""
+"""Attention's heads, mask, scale and rotary embedding, read from each side's values."""
 
 import math
 from collections.abc import Iterator
@@ -8,32 +8,84 @@ import numpy as np
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
 from dualutils.port._search import softmax
 from dualutils.port._search.alignment import relative_error
+from dualutils.port._search.problem import TOLERANCE
+from dualutils.port._search.rotary import rotations
 from dualutils.port._views import Values
 
 
 def attention(stretch: Stretch) -> Iterator[Cause]:
-    if not stretch.differs:
+    # Slow frequencies show little on a short input, and less than half precision rounds.
+    if stretch.error > TOLERANCE and (sentence := _rotary(stretch)):
+        yield Cause(sentence)
+        return
+    if not stretch.differs or stretch.has_experts:  # A router's softmax is no attention.
         return
     torch, flax = _weights(stretch.torch), _weights(stretch.flax)
     if torch is None or flax is None or torch.shape[-2:] != flax.shape[-2:]:
         return
+    batch = next((len(x) for x in (torch, flax) if x.ndim == 4), 1)
     if torch.size != flax.size:
-        batch = next((len(x) for x in (torch, flax) if x.ndim == 4), 1)
         theirs, ours = (math.prod(x.shape[:-2]) // batch for x in (torch, flax))
         yield Cause(
             f"Flax's attention has {ours} heads, torch's has {theirs}. Use num_heads={theirs}."
         )
         return
     torch, flax = (x.reshape(-1, *x.shape[-2:]).astype(np.float64) for x in (torch, flax))
-    if relative_error(flax, torch) <= stretch.tolerance:
+    # The two may hold their heads in different orders.
+    errors = np.array([[relative_error(ours, theirs) for theirs in torch] for ours in flax])
+    agreeing = np.mean(errors.min(axis=1) <= stretch.tolerance)
+    if agreeing == 1:
+        return
+    heads = np.arange(len(torch) // batch)
+    groups = [size for size in heads[2:] if len(heads) % size == 0]
+    if any(np.mean(heads // n == heads % (len(heads) // n)) == agreeing for n in groups):
+        yield Cause(
+            "Only some heads attend as torch's do: the key heads are repeated in another order. "
+            "transformers repeats them as 0, 0, 1, 1. Use jnp.repeat for that, not jnp.tile, or "
+            "split the query heads as (key heads, group)."
+        )
         return
     causes = [*_mask(torch == 0, flax == 0), *_scale(torch, flax)]
-    yield from causes or [
-        Cause(
-            "The attention weights differ, but not by a mask or a scale. Compare the position "
-            "encodings and biases, and how the heads are split."
-        )
+    yield from causes or [Cause("The attention weights differ, and the cause was not found.")]
+
+
+def _rotary(stretch: Stretch) -> str | None:
+    found = [
+        next(rotations(side.nodes, side.value), None) for side in (stretch.torch, stretch.flax)
     ]
+    if found[0] is None or found[1] is None:
+        return None
+    (_, their_row), (x, row) = found[0], found[1]
+    torch, flax = (np.arcsin(np.unique(sines).clip(0, 1))[::-1] for sines in (their_row, row))
+    if len(torch) != len(flax):
+        return f"Flax rotates {2 * len(flax)} of a head's features. Rotate {2 * len(torch)}."
+    if not np.allclose(flax, torch, 1e-2, 1e-7):
+        if (theirs := _base(torch)) and (ours := _base(flax)):
+            return (
+                f"Flax's rotary base is {ours:,.0f}, torch's is {theirs:,.0f}. Use {theirs:,.0f}."
+            )
+        return (
+            f"Flax's rotary frequencies are {min(flax / torch):.3g} to {max(flax / torch):.3g} "
+            "times torch's. Scale them as torch does: see transformers' config.rope_parameters."
+        )
+    if not stretch.differs:
+        return None
+    turned, half = np.abs(stretch.flax.value(x)), len(flax)
+    before = [np.abs(y) for y in stretch.flax.activations.values() if y.shape == turned.shape]
+    pairs_halves = any(np.array_equal(np.roll(y, half, -1), turned) for y in before)
+    if len(row) == 2 * half and pairs_halves != np.array_equal(row[:half], row[half:]):
+        ours, fix = ("halves", "concatenate") if pairs_halves else ("neighbours", "repeat")
+        return f"Flax rotates {ours}, but its angles are not paired so. Double them with jnp.{fix}."
+    if np.abs(flax / torch - 1).max() > 1e-4 and stretch.tolerance == TOLERANCE:
+        return "The rotary frequencies differ by a rounding. Load with dtype=; a cast rounds them."
+    return None
+
+
+def _base(frequencies: Values) -> float | None:
+    """The base whose powers these are, to three digits."""
+    powers = np.arange(len(frequencies)) / len(frequencies)
+    base = frequencies[-1] ** (-1 / powers[-1])
+    return float(f"{base:.3g}") if np.allclose(base**-powers, frequencies, 1e-2, 0) else None
 
 
 def _weights(side: Side) -> Values | None:

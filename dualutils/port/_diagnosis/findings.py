@@ -1,7 +1,7 @@
 """Going through the matcher's checks, and giving each difference its cause."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -56,7 +56,13 @@ def diagnose(
             is_echo = any(x in wrong for node in step.region for x in node.inputs)
             is_explained = any(cause.explains >= stretch.error for cause in causes)
             if not (is_echo or is_blind or is_explained):
-                unexplained.append(Finding(*layers, stretch.error, _what_is_known(stretch)))
+                unexplained.append(
+                    Finding(
+                        *layers,
+                        stretch.error,
+                        _what_is_known(stretch, matcher.problem.vocabularies),
+                    )
+                )
             wrong.update(_spoiled(stretch))
             if step.site and step.forced is not None:
                 wrong.discard(step.site.input)
@@ -94,6 +100,7 @@ def _stretches(
             partners,
             sources,
             trace.settings,
+            any(router.output in step.region for router in matcher.problem.banks),
         )
         yield step, call.weight if call else None, stretch
         if step.site and call:
@@ -124,7 +131,7 @@ def _spoiled(stretch: Stretch) -> Iterator[Node]:
             yield node
 
 
-def _what_is_known(stretch: Stretch) -> str:
+def _what_is_known(stretch: Stretch, vocabularies: Mapping[int, int]) -> str:
     sides = stretch.flax, stretch.torch
     if not all(side.nodes for side in sides):
         return "The values that arrive here differ."
@@ -132,7 +139,10 @@ def _what_is_known(stretch: Stretch) -> str:
     if math.isinf(stretch.error):
         if flax.size == torch.size and not (np.isfinite(flax).all() and np.isfinite(torch).all()):
             return "The values that arrive here are not all finite, so they cannot be compared."
-        return f"What arrives here has shape {flax.shape} in Flax, and {torch.shape} in torch."
+        shapes = f"What arrives here has shape {flax.shape} in Flax, and {torch.shape} in torch."
+        if flax.ndim and torch.shape[-1:] == (vocabularies.get(flax.shape[-1]),):
+            return f"{shapes} Cut the padded logits with [..., :{torch.shape[-1]}], or mask them."
+        return shapes
     if flax.size == torch.size and torch.any():
         flax, torch = np.sort(flax, None), np.sort(torch, None)
         ratio = float(np.linalg.norm(flax) / np.linalg.norm(torch))
@@ -145,7 +155,7 @@ def _what_is_known(stretch: Stretch) -> str:
                 f"What arrives here is {ratio:.4g} times torch's. Multiply it by {1 / ratio:.4g}."
             )
     ours, theirs = (_operations(side) for side in sides)
-    return f"What arrives here differs. On the way Flax runs {ours}; torch runs {theirs}."
+    return f"The values differ here, and the cause was not found. Flax runs {ours}; torch {theirs}."
 
 
 def _operations(side: Side) -> str:

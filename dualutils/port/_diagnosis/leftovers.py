@@ -3,36 +3,25 @@
 import math
 from collections.abc import Iterator
 
-from dualutils.port._report import Finding
 from dualutils.port._search.matcher import Matcher
 from dualutils.port._search.outcome import Outcome
-from dualutils.port._tracing.flax_model import FlaxModel
-from dualutils.port._tracing.torch_model import TorchModel
 
 _MOST_HINTS = 6
-
-
-def untied(torch: TorchModel, flax: FlaxModel, outcome: Outcome) -> Iterator[Finding]:
-    for name, (source, first) in outcome.untied.items():
-        cause = (
-            f"torch uses {source} for both {first} and {name}, which are separate in Flax and "
-            "would train apart. Tie them in Flax too, or untie them in torch."
-        )
-        yield Finding(torch.layer_of(source), flax.layer_of(name), math.nan, cause)
 
 
 def hints(matcher: Matcher, outcome: Outcome) -> Iterator[str]:
     """The arguments that would settle the weights that are left over."""
     problem, weights = matcher.problem, outcome.weights
-    tied = dict(_tied_only_in_flax(matcher, outcome))
+    tied = dict(tied_only_in_flax(matcher, outcome))
     for theirs, ours in tied.items():
         yield f"Flax uses {ours} again where torch has {theirs}. Tie both, or neither."
 
     left = [name for name in outcome.unmatched_torch if name not in tied]
-    names = [name for name in outcome.unmatched_flax if name not in outcome.untied]
+    names = outcome.unmatched_flax
     for position, name in enumerate(names):
         size = math.prod(weights.flax_shapes[name])
-        partner = next((n for n in left if math.prod(weights.torch_shapes[n]) == size), None)
+        alike = [n for n in left if math.prod(weights.torch_shapes[n]) == size]
+        partner = alike[0] if len(alike) == 1 else None  # Among several, it would be a guess.
         if partner:
             left.remove(partner)
         if position < _MOST_HINTS:
@@ -62,7 +51,8 @@ def _hint(name: str, partner: str | None, is_used: bool, is_undetermined: bool) 
     )
 
 
-def _tied_only_in_flax(matcher: Matcher, outcome: Outcome) -> Iterator[tuple[str, str]]:
+def tied_only_in_flax(matcher: Matcher, outcome: Outcome) -> Iterator[tuple[str, str]]:
+    """Pairs of a torch weight, and the Flax weight that is used again in its place."""
     weights = outcome.weights
     for step in matcher.steps:
         call, site = matcher.partner_of(step), step.site

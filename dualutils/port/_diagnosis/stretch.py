@@ -40,6 +40,7 @@ class Stretch:
     partners: Mapping[Node, Node]  # torch's convolution for each of Flax's.
     sources: Callable[[str], Sequence[str]]  # The torch weights behind a Flax weight.
     settings: Mapping[str, Mapping[str, Any]]  # Attributes of Flax layers, by name.
+    has_experts: bool
 
     @property
     def differs(self) -> bool:

@@ -127,6 +127,14 @@ def notes(torch: TorchModel, trace: FlaxTrace, weights: WeightMap) -> Iterator[s
         )
     if shifted := _layers(torch, [p.torch.weight for p in weights.pieces if p.shift]):
         yield f"The weights of {shifted} are shifted, as is make_optax's weight decay."
+    if copied := ", ".join(weights.copied):
+        yield f"Only torch ties {copied}. Flax's copies move back only while they are equal."
+    if longer := [
+        n
+        for n, own in weights.by_flax.items()
+        if sum(p.size for p in own) < math.prod(weights.flax_shapes[n])
+    ]:
+        yield f"Flax pads the vocabulary of {', '.join(longer)}. The padding gets zeros."
     padded = [
         n for n in weights.by_torch if getattr(torch.owner_of(n), "padding_idx", None) is not None
     ]

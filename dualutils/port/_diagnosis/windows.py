@@ -1,5 +1,6 @@
 """The strides and padding of convolutions and pools."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,9 @@ def convolution(stretch: Stretch) -> Iterator[Cause]:
         )
         is_same = stretch.settings.get(layers[1], {}).get("padding") == "SAME"
         torch, flax = _torch_conv(partner), _flax_conv(node)._replace(is_same=is_same)
+        if math.prod(node.shape) != math.prod(partner.shape):
+            torch = _after_cut(torch, partner, range(2, len(partner.shape)))
+            flax = _after_cut(flax, node, node.params["dimension_numbers"][2][2:])
         if torch.spread and flax.spread == torch.spread and flax.padding != torch.padding:
             yield Cause(
                 f"Flax's ConvTranspose pads the dilated input by {_spell(flax.padding)}, torch's "
@@ -53,6 +57,23 @@ def convolution(stretch: Stretch) -> Iterator[Cause]:
             is_adaptive = any(map(any, without_zero_padding(partner.inputs[0])[1]))
             for cause in _compare(torch, flax._replace(is_same=is_same and not is_adaptive), ""):
                 yield cause._replace(layers=layers)
+
+
+def _after_cut(window: Window, conv: Node, axes: Sequence[int]) -> Window:
+    """Outputs that are cut off at once are as good as less padding, as in a causal convolution."""
+    node = conv
+    while len(node.users) == 1 and node.users[0].shape == conv.shape:
+        node = node.users[0]
+    if len(node.users) != 1 or "limit_indices" not in (cut := node.users[0].params):
+        return window
+    padding = tuple(
+        (
+            int(low - step * cut["start_indices"][i]),
+            int(high - step * (conv.shape[i] - cut["limit_indices"][i])),
+        )
+        for (low, high), step, i in zip(window.padding, window.strides, axes, strict=True)
+    )
+    return window._replace(padding=padding)
 
 
 def pool(stretch: Stretch) -> Iterator[Cause]:

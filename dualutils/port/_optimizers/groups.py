@@ -19,7 +19,12 @@ def trained_parameters(weights: WeightMap, model: Any, optimizer: Any) -> dict[s
     """The paired weights that the optimiser moves."""
     validation.require_type("model", model, torch.nn.Module)
     validation.require_type("optimizer", optimizer, torch.optim.Optimizer)
-    names = {id(x): name for name, x in Names.of_torch(weights).locate("model", model).values()}
+    weights.require_no_copies()
+    located = Names.of_torch(weights).locate("model", model).values()
+    names, first = {id(x): name for name, x in located}, dict(located)
+    for name, x in located:
+        if x is not first[name] and x.data_ptr() != first[name].data_ptr():
+            raise ValueError(f"Flax ties {name}, and torch trains its copies apart. Tie them too")
     own = {id(x) for x in model.parameters()}
     held = [(x, group) for group in optimizer.param_groups for x in group["params"]]
     if strangers := [tuple(x.shape) for x, _ in held if id(x) not in own]:

@@ -98,6 +98,8 @@ def as_torch_output(flax: Values, torch: Values) -> Values:
 
 
 def output_error(flax: Values, torch: Values) -> float:
+    if flax.ndim == torch.ndim > 0 and (flax[..., torch.shape[-1] :] < -1e3).all():
+        flax = flax[..., : torch.shape[-1]]  # The masked logits of a padded vocabulary.
     flax = as_torch_output(flax, torch)
     is_comparable = flax.squeeze().shape == torch.squeeze().shape
     both_masked = is_comparable and np.isinf(torch).any()  # Logits of -inf, say.

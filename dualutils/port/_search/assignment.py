@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from dualutils.port import _recipes
 from dualutils.port._recipes import Piece, Reader
 from dualutils.port._search.replay import Replay
@@ -67,6 +65,8 @@ class Choice:
     options: Callable[[], Iterable[Option]]
     step: int
     sites: int = 0  # A bit set; empty for a weight that is not a site's kernel.
+    in_order: Callable[[Indices | None], list[Option]] | None = None  # For reordered outputs.
+    kind: Hashable = None  # The same for this choice in each of a model's repeated blocks.
     leaves: list[Node] = field(default_factory=list)
 
     @property
@@ -145,10 +145,7 @@ class Assignment:
         pieces = [
             piece
             for choice in choices
-            if len(choices) == 1 or any(view.may_overlap(target) for target in choice.targets)
+            if any(view.may_overlap(target) for target in choice.targets)
             for piece in self.pieces(choice)
-            if piece.flax.weight == name
         ]
-        if not pieces:
-            return view.read(np.broadcast_to(np.float32(self._fallback(name)), shape).copy())
-        return view.read(_recipes.read_only(pieces, shape, self._read_torch))
+        return _recipes.read_view(view, pieces, shape, self._read_torch, self._fallback)

@@ -59,10 +59,10 @@ class BareWeights:
                 use.view.size
             }
             candidates = [named] if is_stack else [c for c in candidates if c[0] in named]
-        made: dict[tuple[int, int], list[Option]] = {}
+        made: dict[tuple[int, bytes], list[Option]] = {}
 
         def options_of(candidate: Candidate, order: Indices | None) -> list[Option]:
-            if (key := (id(candidate), id(order))) not in made:
+            if (key := (id(candidate), b"" if order is None else order.tobytes())) not in made:
                 made[key] = list(self._options(use, candidate, order))
                 if len(use.view.shape) > 2:  # A transposed convolution may reverse its window.
                     flipped = use._replace(view=use.view.flip(range(len(use.view.shape) - 2)))
@@ -116,8 +116,8 @@ class BareWeights:
 
     def _options(self, use: Use, candidate: Candidate, order: Indices | None) -> Iterator[Option]:
         target, first = use.view.squeeze(), candidate[0]
-        if order is not None and target.shape == order.shape:
-            target = target.take(0, order)
+        if order is not None and target.shape == (order[: target.size].max() + 1,):
+            target = target.take(0, order[: target.size])  # A head's norm follows the first head.
         targets = [target]
         if len(candidate) > 1:
             if target.shape[0] != len(candidate):

@@ -36,7 +36,8 @@ class TorchCalls:
         # By the shape of the kernel, but for the number of outputs.
         self._by_shape: dict[Shape, list[Site]] = defaultdict(list)
         for site in problem.torch.sites:
-            self._by_shape[site.shape[:-1]].append(site)
+            if site not in problem.expert_sites:
+                self._by_shape[site.shape[:-1]].append(site)
         self._signatures = {
             shape: np.stack([alignment.signature(self.input_of(site)) for site in sites])
             for shape, sites in self._by_shape.items()

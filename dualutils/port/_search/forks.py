@@ -5,7 +5,7 @@ they join, when the choices that caused it have long been closed.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from dualutils.port._search.assignment import Choice, Claim, Option
 from dualutils.port._search.matcher import Matcher, Step
@@ -16,12 +16,13 @@ _MOST_FORKS = 8
 _MOST_FAILURES = 6  # For one fork, or each fault after a symmetric one would cost a whole pass.
 
 
-def solve(problem: Problem) -> Matcher:
+def solve(problem: Problem, advance: Callable[[], object]) -> Matcher:
     matcher, failures = Matcher(problem), Counter[Hashable]()
     for _ in range(len(problem.flax.sites) + 1):
         matcher.step()
         while problem.is_gross(matcher.steps[-1].error) and _swap_a_fork(matcher, failures):
             pass
+        advance()
     matcher.check_dead_ends()
     return matcher
 

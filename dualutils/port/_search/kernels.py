@@ -102,34 +102,21 @@ def claim_columns(view: View) -> Claim:
     return view.weight, frozenset((start + columns).tolist())
 
 
-def reorderings(option: Option) -> dict[Hashable, Option]:
-    """The same layer with its outputs in other orders, by a label for each kind of order."""
-    widths = {flax.shape[-1] for flax, _ in option.pairs}
-    if len(option.pairs) > 2 or option.family != "contiguous" or option.addends or len(widths) > 1:
-        return {}
-    return {
-        label: replace(
-            option,
-            pairs=[(flax.take(-1, order), torch) for flax, torch in option.pairs],
-            column_order=order,
-        )
-        for label, order in _column_orders(widths.pop())
-    }
+def reorderings(option: Option) -> Iterator[Option]:
+    """The same layer with its outputs in other orders."""
+    if option.family == "contiguous" and not option.addends:
+        for order in _column_orders(option.pairs[0][0].shape[-1]):
+            pairs = [(flax.take(-1, order), torch) for flax, torch in option.pairs]
+            yield replace(option, pairs=pairs, column_order=order)
 
 
-def _column_orders(width: int) -> Iterator[tuple[Hashable, Indices]]:
+def _column_orders(width: int) -> Iterator[Indices]:
     columns = np.arange(width)
     for size in _divisors(width)[1:-1]:  # Unflattened as (C, HW) or as (HW, C).
-        yield ("unflatten", size), columns.reshape(size, -1).T.reshape(-1)
+        yield columns.reshape(size, -1).T.reshape(-1)
     for parts in (n for n in (2, 3, 4) if width % n == 0):  # Fused on both sides, but differently.
         for order in list(itertools.permutations(range(parts)))[1:]:
-            yield ("parts", order), columns.reshape(parts, -1)[list(order)].reshape(-1)
+            yield columns.reshape(parts, -1)[list(order)].reshape(-1)
         for heads in _head_counts(width // parts)[1:]:
             by_head = columns.reshape(heads, parts, -1).swapaxes(0, 1).reshape(-1)
-            yield ("by head", parts, heads), by_head
-            yield ("by part", parts, heads), np.argsort(by_head)
-    for size in _divisors(width):  # Rotary embeddings pair neighbours, or a head's two halves.
-        if size % 2 == 0 and 2 < size <= 512:
-            halves = columns.reshape(-1, size // 2, 2).swapaxes(1, 2).reshape(-1)
-            yield ("rotary", size, "halves"), halves
-            yield ("rotary", size, "neighbours"), np.argsort(halves)
+            yield from (by_head, np.argsort(by_head))

@@ -9,20 +9,21 @@ import functools
 import itertools
 import math
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dualutils.port._search import alignment, kernels, softmax
+from dualutils.port._search import alignment, experts, kernels, rotary, softmax
 from dualutils.port._search.assignment import NOTHING, Assignment, Choice, Claim, Option
 from dualutils.port._search.bare_weights import BareWeights, Context, name_likeness
 from dualutils.port._search.calls import Fit, TorchCalls
 from dualutils.port._search.problem import Problem
 from dualutils.port._search.revision import Revision
 from dualutils.port._tracing.graph import Node, Site, Use, ancestors
-from dualutils.port._views import Values, View
+from dualutils.port._views import Indices, Values, View
 
 _MOST_FAILED_REORDERINGS = 3  # For layers of one shape: a fault tends to recur in every block.
 
@@ -57,6 +58,8 @@ class Matcher:
         self._open: list[Choice] = []
         self._known: set[Node] = set()
         self._failed_reorderings: Counter[Hashable] = Counter()
+        # By a choice's kind, the place of the option that the last block took, and its order.
+        self._habits: dict[Hashable, tuple[int, Indices | None]] = {}
 
     def step(self) -> None:
         sites = self.problem.flax.sites
@@ -112,6 +115,8 @@ class Matcher:
         return self.assignment.taken[choice] if choice else NOTHING
 
     def _check_site(self, site: Site) -> Step:
+        if site in self.problem.expert_sites:
+            return Step(site)
         layouts = alignment.layouts(site)
 
         def fit() -> Fit:
@@ -153,6 +158,9 @@ class Matcher:
             shapes = tuple(choice.targets[0].shape for choice in active)
             is_worthwhile = self._failed_reorderings[shapes] < _MOST_FAILED_REORDERINGS
             step.error = revision.improve(reorder=is_worthwhile and problem.is_gross(step.error))
+            if is_worthwhile and problem.is_gross(step.error):
+                revision = revision.turn(rotary.turnings(region, active, self.assignment))
+                step.error = revision.error
             if step.error > problem.tolerance and (test := self._logit_test(region, theirs)):
                 step.error = revision.insist(test)
             self._failed_reorderings[shapes] += problem.is_gross(step.error)
@@ -161,6 +169,10 @@ class Matcher:
             if not rivals or revision.matters(choice):
                 step.closed.append(choice)
                 step.forks |= {choice: rivals} if rivals else {}
+            if choice.sites and step.error <= problem.tolerance:
+                option, options = self.assignment.taken[choice], list(choice.options())
+                if option in options:
+                    self._habits[choice.kind] = options.index(option), option.column_order
         return step
 
     def _logit_test(
@@ -207,16 +219,52 @@ class Matcher:
             ),
         )
         kernel = site.kernel.take(-2, fit.layout.features[: site.shape[-2]])
-        bias = self._bias_to_decide(site, calls)
-        options = kernels.kernel_options(kernel, bias, calls, problem.summed_biases)
+        bias, kind = self._bias_to_decide(site, calls), self._kind(site.kernel)
+        if site.shape[-1] in problem.vocabularies and not kernels.kernel_options(
+            kernel, None, calls, {}
+        ):
+            kernel, bias = problem.unpadded(kernel, -1), bias and problem.unpadded(bias, 0)
+
+        def in_order(order: Indices | None) -> list[Option]:
+            columns = slice(None) if order is None else order
+            ours = kernel.take(-1, columns), bias and bias.take(0, columns)
+            found = kernels.kernel_options(*ours, calls, problem.summed_biases)
+            return [replace(option, column_order=order) for option in found]
+
+        order = self._habits.get(kind, (0, None))[1]
+        options = in_order(order)
         if bias and not any(map(self._is_free, options)):
-            bias, options = None, kernels.kernel_options(kernel, None, calls, {})
+            bias = None
+            options = in_order(order)
         if fit.error <= problem.tolerance and not any(map(self._is_free, options)):
-            # torch uses one weight twice where Flax has two. Pair them, to refuse it by name.
+            # torch uses one weight twice, and Flax has a copy for each use.
             options = [replace(option, claims=()) for option in options[:1]]
         if options:
-            targets = [site.kernel, bias] if bias else [site.kernel]
-            self._open_choice(Choice(targets, lambda: options, len(self.steps), 1 << site.index))
+            targets, sites = [site.kernel, bias] if bias else [site.kernel], 1 << site.index
+            self._open_choice(
+                Choice(targets, lambda: options, len(self.steps), sites, in_order, kind)
+            )
+
+    def _kind(self, view: View) -> Hashable:
+        """A block may have several slices of one weight."""
+        count = sum(c.targets[0].weight == view.weight and bool(c.sites) for c in self._open)
+        return re.sub(r"\d+", "", view.weight), view.shape, count
+
+    def _open_banks(self, router: Site) -> None:
+        problem, partner = self.problem, self.partner_of(self.steps[router.index])
+        theirs = [
+            b
+            for b in problem.banks.get(partner or router, ())
+            if b[0].weight not in problem.excluded
+        ]
+        for bank in problem.banks[router] if partner and theirs else ():
+            if self._is_undecided(bank[0]):
+                options = experts.bank_options(bank, theirs, router.shape[-2])
+                sites = (len(bank[0].shape) > 1) << router.index  # Biases follow the kernels.
+                choice = Choice(
+                    bank, options.copy, len(self.steps), sites, kind=self._kind(bank[0])
+                )
+                self._open_choice(choice)
 
     def _bias_to_decide(self, site: Site, calls: Sequence[Site]) -> View | None:
         """The site's bias, if it is to go wherever the kernel goes."""
@@ -229,6 +277,9 @@ class Matcher:
     def _open_bare_weights(self, region: Sequence[Node]) -> None:
         problem, flax = self.problem, self.problem.flax
         uses = [flax.uses[node] for node in region if node in flax.uses]
+        nodes = set(region)
+        for router in (r for r in problem.banks if r.output in nodes):
+            self._open_banks(router)
         for use in sorted(uses, key=lambda use: use.applied_to.index):
             if not self._is_undecided(use.view):
                 continue
@@ -237,6 +288,8 @@ class Matcher:
             parts = (flax.uses[leaf].view for leaf in flax.leaves[name])
             if self._bare.has_size_of(whole) and not all(map(self._bare.has_size_of, parts)):
                 use = use._replace(view=whole)  # Only Flax cuts this weight up.
+            if use.role == "table":
+                use = use._replace(view=problem.unpadded(use.view, 0))
             rank = self._bare.ranking(use, problem.allowed.get(name), name in problem.optional)
             earlier = [c for c in self._open if _layer(c.targets[0].weight) == _layer(name)]
             options = functools.partial(self._bare_options, rank, use, earlier)
@@ -261,7 +314,13 @@ class Matcher:
 
     def _open_choice(self, choice: Choice) -> None:
         pinned = (o for o in choice.options() if o.claims == self.pins[choice.key])
-        options = itertools.chain(pinned if choice.key in self.pins else (), choice.options())
+        place = self._habits.get(choice.kind, (0,))[0]
+        first = (
+            pinned
+            if choice.key in self.pins
+            else itertools.islice(choice.options(), place, place + bool(place))
+        )
+        options = itertools.chain(first, choice.options())
         self.assignment.take(choice, next(filter(self._is_free, options), NOTHING))
         self._open.append(choice)
 

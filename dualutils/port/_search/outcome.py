@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -33,10 +33,7 @@ class Outcome:
     weights: WeightMap
     unmatched_torch: list[str]
     unmatched_flax: list[str]
-    undetermined: set[
-        str
-    ]  # Flax weights that had several partners to choose from, and no evidence.
-    untied: dict[str, tuple[str, str]]  # For a Flax weight, a torch one, and who else has that.
+    undetermined: set[str]  # Flax weights with several possible partners, and no evidence.
     by_name: dict[str, str]  # Unused weights, which only their names pair.
 
 
@@ -54,11 +51,11 @@ def conclude(
                 undetermined.add(piece.flax.weight)
     unused = _pair_unused(torch, flax, matcher.problem, pieces)
     pieces |= unused
-    untied = dict(_double_uses(torch, pieces))
+    surplus, padded = set(_double_uses(matcher.problem, pieces)), matcher.problem.vocabularies
     pieces = {
         name: own
         for name, own in pieces.items()
-        if name not in untied and _covers(own, flax.shapes[name])
+        if name not in surplus and _covers(own, flax.shapes[name], padded)
     }
 
     taken: dict[str, int] = defaultdict(int)
@@ -85,14 +82,13 @@ def conclude(
         ignored_flax=sorted(ignored_flax),
         custom=hints.custom,
     )
-    whole = {name for name, size in taken.items() if size == math.prod(torch.shapes[name])}
+    whole = {name for name, size in taken.items() if size >= math.prod(torch.shapes[name])}
     settled_torch, settled_flax = {*whole, *zero, *ignored_torch}, paired_flax | ignored_flax
     return Outcome(
         weights,
         [name for name in torch.shapes if name not in settled_torch],
         [name for name in flax.shapes if name not in settled_flax],
         undetermined,
-        untied,
         {name: own[0].torch.weight for name, own in unused.items()},
     )
 
@@ -137,22 +133,23 @@ def _usual_layouts(torch: TorchModel, name: str, flax_key: str, shape: Shape) ->
     return arrangements(view, shape)
 
 
-def _double_uses(torch: TorchModel, pieces: Pieces) -> Iterator[tuple[str, tuple[str, str]]]:
+def _double_uses(problem: Problem, pieces: Pieces) -> Iterator[str]:
+    """Flax weights whose partner is taken, unless they are whole copies of one that torch ties."""
     users: dict[str, list[Piece]] = defaultdict(list)
     for piece in _all(pieces):
         users[piece.torch.weight].append(piece)
     for name, own in users.items():
-        windows = [(piece.torch, piece.shape) for piece in own]
-        if len(own) > 1 and _recipes.count_uses(windows, torch.shapes[name]).max() > 1:
-            first, *others = dict.fromkeys(piece.flax.weight for piece in own)
-            yield from ((other, (name, first)) for other in others or [first])
+        first, *others = names = dict.fromkeys(piece.flax.weight for piece in own)
+        is_whole = sum(p.size for p in own) == len(names) * math.prod(problem.torch.shapes[name])
+        is_tied = others and is_whole and len(problem.torch.leaves.get(name, ())) >= len(names)
+        if not is_tied and _recipes.overlap((piece.torch, piece.shape) for piece in own):
+            yield from others or [first]
 
 
-def _covers(pieces: Sequence[Piece], shape: Shape) -> bool:
+def _covers(pieces: Sequence[Piece], shape: Shape, vocabularies: Mapping[int, int]) -> bool:
     windows = [(piece.flax, piece.shape) for piece in pieces if not piece.added]
-    if sum(math.prod(size) for _, size in windows) != math.prod(shape):
-        return False
-    return len(windows) == 1 or bool(_recipes.count_uses(windows, shape).all())
+    sizes = [math.prod(shape) // n * vocabularies.get(n, n) for n in (1, *shape)]
+    return sum(math.prod(size) for _, size in windows) in sizes and not _recipes.overlap(windows)
 
 
 def _last(name: str) -> str:

@@ -1,13 +1,14 @@
 """What the matcher is given."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dualutils.port._recipes import Reader
-from dualutils.port._search import alignment
-from dualutils.port._tracing.graph import Graph, Node
-from dualutils.port._views import Values
+from dualutils.port._search import alignment, experts
+from dualutils.port._tracing.graph import Graph, Node, Site
+from dualutils.port._views import Values, View
 
 # For one layer's input. Rounding gives about 1e-6, and the wrong GELU 2e-4.
 TOLERANCE = 2e-5
@@ -38,6 +39,39 @@ class Problem:
     @functools.cached_property
     def tolerance(self) -> float:
         return tolerance_after(self.flax.nodes)
+
+    @functools.cached_property
+    def banks(self) -> dict[Site, list[experts.Bank]]:
+        """Both models' experts, by router. Unless both have routers, these are ordinary layers."""
+        ours, theirs = experts.find_banks(self.flax), experts.find_banks(self.torch)
+        return ours | theirs if ours and theirs else {}
+
+    @functools.cached_property
+    def expert_sites(self) -> set[Site]:
+        """The layers that `banks` hold."""
+        found = set()
+        for graph in (self.flax, self.torch):
+            own = [bank for site in graph.sites for bank in self.banks.get(site, ())]
+            names = {view.weight for bank in own for view in bank}
+            found |= {site for site in graph.sites if site.weight in names}
+        return found
+
+    @functools.cached_property
+    def vocabularies(self) -> dict[int, int]:
+        """For the length of each table of tokens that Flax has padded, torch's."""
+        ours, theirs = (
+            {
+                u.view.shape
+                for u in graph.uses.values()
+                if u.role == "table" and u.applied_to.arguments
+            }
+            for graph in (self.flax, self.torch)
+        )
+        pairs = itertools.product(ours - theirs, sorted(theirs - ours))
+        return {a[0]: b[0] for a, b in pairs if a[1:] == b[1:] and a[0] > b[0]}
+
+    def unpadded(self, view: View, axis: int) -> View:
+        return view.take(axis, slice(self.vocabularies.get(view.shape[axis])))
 
     def is_gross(self, error: float) -> bool:
         """Whether an error is large enough to come from a wrong pairing, and not a formula."""

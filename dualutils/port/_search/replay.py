@@ -1,5 +1,6 @@
 """Evaluating the Flax graph on demand, and again only where a weight has changed."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 from dualutils.port._tracing.graph import Node
 from dualutils.port._views import Values, View
 
+_LARGEST_KEPT = 2**16
+
 
 class Replay:
     """A forced node holds torch's value, so that one difference does not hide the next."""
 
-    def __init__(self, read_weight: Callable[[View], Values]) -> None:
-        self._read_weight = read_weight
+    def __init__(self, read_weight: Callable[[View], Values], *, in_jax: bool = False) -> None:
+        self._read_weight, self._in_jax = read_weight, in_jax
         self._computed: dict[Node, Any] = {}
         self._forced: dict[Node, Values] = {}
 
@@ -27,8 +30,12 @@ class Replay:
                 elif missing := [x for x in top.inputs if not self._is_known(x)]:
                     stack += missing
                 else:
-                    assert top.compute is not None
-                    self._computed[top] = top.compute(*map(self._known_value, top.inputs))
+                    compute = (top.in_jax if self._in_jax else None) or top.compute
+                    assert compute is not None
+                    self._computed[top] = compute(*map(self._known_value, top.inputs))
+                    for x in top.inputs:  # Joined or normalised weights add up to a model too.
+                        if x.is_computed_weight and math.prod(x.shape) > _LARGEST_KEPT:
+                            self._computed.pop(x, None)
         return self._known_value(node)
 
     def unforced_value(self, node: Node) -> Any:
@@ -60,7 +67,8 @@ class Replay:
         stack = [user for node in changed for user in node.users]
         while stack:
             node = stack.pop()
-            if node not in self._forced and self._computed.pop(node, None) is not None:
+            was_stored = node not in self._forced and self._computed.pop(node, None) is not None
+            if was_stored or node.is_computed_weight:
                 stack += node.users
 
     def reset(self) -> None:

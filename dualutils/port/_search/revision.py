@@ -1,11 +1,12 @@
 """Revising the open choices until the next layer gets the input that it gets in torch."""
 
+import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dualutils.port._search import kernels
 from dualutils.port._search.assignment import NOTHING, Assignment, Choice, Option
+from dualutils.port._views import Indices
 
 Pins = dict[Choice, Option]
 
@@ -63,6 +64,26 @@ class Revision:
             self.error, self._pins = min(fitting, key=lambda item: item[0])
             self._apply(self._pins)
         return self.error
+
+    def turn(self, turnings: Iterable[dict[Choice, Indices]]) -> "Revision":
+        """Search again with the kernels' outputs in other orders. Returns the better revision."""
+        current = self._snapshot()
+        for orders in turnings:
+            before = {choice: choice.options for choice in orders}
+            for choice, order in orders.items():
+                assert choice.in_order is not None
+                choice.options = functools.cache(functools.partial(choice.in_order, order))
+                alike = (o for o in choice.options() if o.claims == current[choice].claims)
+                self._assignment.take(choice, next(alike, NOTHING))
+            other = Revision(
+                self._assignment, self._open, self._active, self._measure, self._tolerance
+            )
+            if other.improve(reorder=False) < 0.25 * self.error:
+                return other
+            for choice, options in before.items():
+                choice.options = options
+            self._restore(current)
+        return self
 
     def rivals(self, choice: Choice) -> list[Option]:
         """Options that only values can tell from the one taken."""
@@ -137,15 +158,10 @@ class Revision:
 
     def _reorderings(self) -> Iterator[Pins]:
         pins = self._pins
-        self._apply(pins)
-        by_label: dict[Hashable, Pins] = defaultdict(dict)
         for choice in (choice for choice in self._active if choice.sites):
-            for label, option in kernels.reorderings(self._assignment.taken[choice]).items():
-                by_label[label][choice] = option
-        for label, options in by_label.items():
-            count = 2 if "rotary" in str(label) else 1  # Queries and keys turn together.
-            for group in itertools.combinations(options.items(), count):
-                yield _with(pins, dict(group))
+            self._apply(pins)
+            for option in kernels.reorderings(self._assignment.taken[choice]):
+                yield _with(pins, {choice: option})
 
     def _apply(self, pins: Pins) -> None:
         """Take the pinned options. Other kernels stay if they can; the rest follow from them."""

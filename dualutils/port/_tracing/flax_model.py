@@ -41,16 +41,7 @@ class FlaxTrace:
     graph: Graph
     settings: Settings
     is_half_precision: bool
-    jaxpr: Any
     inputs: Sequence[Values]
-
-    def run(self, weight: Callable[[str, Any], Values]) -> dict[str, Values]:
-        """The outputs that JAX itself computes, given `weight(name, dtype)`."""
-        pairs = zip(self.graph.shapes, self.jaxpr.in_avals, strict=False)
-        weights = [jax.device_put(weight(name, aval.dtype)) for name, aval in pairs]
-        # Op by op, since the blocks of a deep model then share what is compiled.
-        outputs = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *weights, *self.inputs)
-        return dict(zip(self.graph.outputs, map(np.asarray, outputs), strict=True))
 
 
 class FlaxModel:
@@ -93,8 +84,8 @@ class FlaxModel:
         is_linen = isinstance(self._model, linen.Module)
         return "/".join(weight.split("/")[is_linen:-1]) or weight.split("/")[-1]
 
-    def own_value(self, name: str, dtype: Any = np.float32) -> Values:
-        return np.asarray(_concrete(self._leaves[name])).astype(dtype)
+    def own_value(self, name: str) -> Values:
+        return np.asarray(_concrete(self._leaves[name])).astype(np.float32)
 
     def trace(self, inputs: Sequence[Values]) -> FlaxTrace:
         """Trace in float32, or in the weights' own dtypes if the model insists on them."""
@@ -121,7 +112,7 @@ class FlaxModel:
         with _observing() as settings, jax.default_matmul_precision("highest"):
             jaxpr = jax.make_jaxpr(function)(weights, *inputs)
         graph = jax_trace.build_graph(jaxpr, self.shapes, inputs, names)
-        return FlaxTrace(graph, settings, jax_trace.uses_half_precision(jaxpr), jaxpr, inputs)
+        return FlaxTrace(graph, settings, jax_trace.uses_half_precision(jaxpr), inputs)
 
     def _bind(self, tree: Any) -> Any:
         if isinstance(self._model, linen.Module):

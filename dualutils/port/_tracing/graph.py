@@ -40,6 +40,7 @@ class Node:
     view: View | None = None
     value: Any = None
     compute: Callable[..., Any] | None = None
+    in_jax: Callable[..., Any] | None = None  # The same, by JAX itself and in the model's dtypes.
     index: int = 0
     users: list["Node"] = field(default_factory=list)
     # Bit sets: the model's inputs that this depends on, and the sites that reach it directly.
@@ -140,6 +141,9 @@ class Graph:
         rows = [[axis] for axis in _other_axes(x, x_batch, x_inner)]
         operand = View.whole("", x.shape).merge(x_batch, *rows, x_inner)
         columns = _other_axes(weight, batch, inner)
+        if order := node.params.get("order"):  # The outputs count as the model goes on to use them.
+            first = len(batch) + side * len(rows)
+            columns = [columns[i - first] for i in order if 0 <= i - first < len(columns)]
         sites = []
         for part in _joined_parts(weight, columns):
             kernel = (part.view or View.whole("", part.shape)).merge(batch, inner, columns)

@@ -59,13 +59,17 @@ class _Builder:
             is_literal = isinstance(var, Literal)
             return self.constant(var.val, var.aval.dtype) if is_literal else nodes[var]
 
-        for eqn in jaxpr.eqns:
-            results = self.equation(eqn, [read(var) for var in eqn.invars])
+        for eqn, after in zip(jaxpr.eqns, [*jaxpr.eqns, None][1:], strict=True):
+            is_next = after and after.invars[:1] == eqn.outvars
+            order = after.params.get("permutation") if is_next else None
+            results = self.equation(eqn, [read(var) for var in eqn.invars], order)
             nodes.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
-    def equation(self, eqn: Any, inputs: list[Node]) -> Sequence[Node]:
+    def equation(self, eqn: Any, inputs: list[Node], order: Shape | None) -> Sequence[Node]:
+        """`order` is how the result is transposed straight away, as an einsum's is."""
         op, params = _RENAMED.get(eqn.primitive.name, eqn.primitive.name), eqn.params
+        params = {**params, "order": order} if op == "matmul" else params
         avals = [var.aval for var in eqn.outvars]
         if op in _CALLS:
             key = next(key for key in ("jaxpr", "call_jaxpr", "fun_jaxpr") if key in params)
@@ -99,6 +103,8 @@ class _Builder:
         node = self.node(
             op, params, inputs, avals[0].shape, avals[0].dtype, widened or _in_jax(eqn)
         )
+        exact = _in_jax(eqn)
+        node.in_jax = lambda *values: _to_host(exact(*values), avals[0].dtype)
         node.is_rounded |= not widened and _has_half(eqn)
         return [node]
 
@@ -200,7 +206,7 @@ def _is_key(dtype: Any) -> bool:
 
 def _is_float_cast(eqn: Any) -> bool:
     avals = eqn.invars[0].aval, eqn.outvars[0].aval
-    return all(jnp.issubdtype(aval.dtype, jnp.floating) for aval in avals)
+    return all(jnp.issubdtype(x.dtype, jnp.floating) for x in avals) and avals[1].dtype.itemsize > 1
 
 
 def _to_host(value: Any, dtype: Any) -> Any:

@@ -1,11 +1,12 @@
-"""A private copy of a torch model, whose weights can be made random."""
+"""A private copy of a torch model, which gets each weight, random or real, when it needs it."""
 
 import contextlib
 import copy
 import functools
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dualutils._core import validation
+from dualutils.port._recipes import Reader
 from dualutils.port._tracing import torch_rnn
 from dualutils.port._tracing.graph import Graph, named_outputs
-from dualutils.port._tracing.torch_trace import FullPrecision, Recorder
+from dualutils.port._tracing.torch_trace import Recorder, Runner
 from dualutils.port._views import Shape, Values
-from dualutils.port._weights import plain_name, read, torch_tensors, unwrap, whole
+from dualutils.port._weights import dtype_of, plain_name, read, torch_tensors, unwrap, whole
 
+_SMALL = 2**16  # Weights up to this size are kept. Of the others, only the last few are.
 _STATISTICS = ("running_mean", "running_var")
 _STOCK_KEY = re.compile(r"(weight|bias)(_[ih][hr].*)?|in_proj_bias|bias_[kv]|running_mean")
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase)
@@ -67,8 +70,7 @@ class TorchModel:
             plain_name(name): (plain_name(other), rows)
             for name, (other, rows) in torch_rnn.summed_biases(self.module).items()
         }
-        self._weights: dict[str, Tensor] = {}
-        self._copy: nn.Module | None = None
+        self.probe_value: Reader = self.real_value  # The weights of the last `trace`.
 
     @staticmethod
     def layer_of(weight: str) -> str:
@@ -78,11 +80,16 @@ class TorchModel:
         return self.module.get_submodule(weight.rpartition(".")[0])
 
     def real_value(self, name: str) -> Values:
-        return read(self._real[name])
+        """A copy, in at least float32."""
+        x = whole(self._real[name]).detach()
+        return torch.empty(x.shape, dtype=_widened(x.dtype), device="cpu").copy_(x).numpy()
 
-    def probe_value(self, name: str) -> Values:
-        """The weight as it was in the last `trace`."""
-        return self._weights[name].numpy(force=True)
+    def tie(self, name: str, first: str) -> bool:
+        """Take a weight for another name of `first`, if their values are equal."""
+        if is_equal := np.array_equal(self.real_value(name), self.real_value(first)):
+            self.aliases[name] = first
+            del self._real[name], self.shapes[name]
+        return is_equal
 
     def trace(
         self,
@@ -96,54 +103,69 @@ class TorchModel:
 
         Weights in `kept` keep their values, and those in `jittered` stay near them.
         """
-        model, generator = self._private_copy(), torch.Generator().manual_seed(0)
         drawn = {name for name in self._real if name not in kept and name not in jittered}
-        with torch.no_grad():
-            for name, x in self._weights.items():
-                target = x if x.is_cpu else torch.empty_like(x, device="cpu")
-                if name in drawn:
-                    self._draw(name, target, generator)
-                else:
-                    target.copy_(whole(self._real[name]))
-                if name in jittered:
-                    target.mul_(0.8).add_(torch.rand(x.shape, generator=generator), alpha=0.2)
-                if name in without_b_hn:
-                    target[self.summed_biases[name][1] :] = 0
-                x.copy_(target)
+
+        def value(name: str) -> Values:
+            rng = np.random.default_rng(zlib.crc32(name.encode()))
+            if name in drawn:
+                x = self._draw(name, rng, recorder.gains.get(name, 1))
+            else:
+                x = self.real_value(name)
+            if name in jittered:
+                x[...] = 0.8 * x + 0.2 * rng.random(x.shape)
+            if name in without_b_hn:
+                x[self.summed_biases[name][1] :] = 0
+            return x
+
+        self.probe_value, (model, blanks) = self.cached(value), self._private_copy()
         kernels = {name for name in drawn if len(self.shapes[name]) > 1}
-        recorder, tensors = Recorder(self._weights, kernels), self._tensors(inputs)
+        recorder, tensors = Recorder(blanks, self.probe_value, kernels), _tensors(inputs, blanks)
         for position, x in enumerate(tensors):
             recorder.add_input(position, x)
-        with self._isolated(), sdpa_kernel(SDPBackend.MATH), _unrolled(model), recorder:
+        with (
+            _isolated(blanks, self.probe_value),
+            sdpa_kernel(SDPBackend.MATH),
+            _unrolled(model),
+            recorder,
+        ):
             outputs = named_outputs(self._call(model, *tensors), torch.is_tensor)
         recorder.graph.outputs = {name: recorder.node_of(x) for name, x in outputs.items()}
         recorder.graph.attach_biases()
         return recorder.graph
 
     def run(self, inputs: Sequence[Values]) -> dict[str, Values]:
-        """The outputs with the real weights. The copy is then freed."""
-        model = self._private_copy()
-        with torch.no_grad():
-            for name, x in self._weights.items():
-                x.copy_(whole(self._real[name]))
-        with self._isolated(), FullPrecision():  # type: ignore[no-untyped-call]
-            outputs = named_outputs(self._call(model, *self._tensors(inputs)), torch.is_tensor)
-        arrays = {name: np.array(read(x)) for name, x in outputs.items()}
-        for x in self._weights.values():
-            x.data = x.new_empty(0)  # At once: modules in a cycle would wait for the collector.
-        self._copy, self._weights = None, {}
-        return arrays
+        """The outputs with the real weights."""
+        (model, blanks), value = self._private_copy(), self.cached(self.real_value)
+        with _isolated(blanks, value), Runner(blanks, value) as runner:
+            outputs = named_outputs(self._call(model, *_tensors(inputs, blanks)), torch.is_tensor)
+        return {name: np.array(read(runner.filled(x))) for name, x in outputs.items()}
 
-    def _draw(self, name: str, x: Tensor, generator: torch.Generator) -> None:
-        sizes = [size for size in x.shape if size > 1]
-        if len(sizes) > 1:
-            is_table = isinstance(self.owner_of(name), (nn.Embedding, nn.EmbeddingBag))
-            deviation = 0.7 if is_table else math.prod(sizes[1:]) ** -0.5
-            x.normal_(0, deviation, generator=generator)
-        elif self._is_positive(name):
-            x.uniform_(0.5, 1.5, generator=generator)
-        else:
-            x.normal_(0, 0.15, generator=generator)
+    def cached(self, value: Reader) -> Reader:
+        small, large = functools.cache(value), functools.lru_cache(3)(value)
+        return lambda name: (small if math.prod(self.shapes[name]) <= _SMALL else large)(name)
+
+    def _draw(self, name: str, rng: np.random.Generator, gain: float) -> Values:
+        shape, owner = self.shapes[name], self.owner_of(name)
+        sizes, dtype = (
+            [n for n in shape if n > 1],
+            np.promote_types(dtype_of(self._real[name]) or "f", "f"),
+        )
+        if len(sizes) < 2:
+            is_positive = self._is_positive(name)
+            x = rng.uniform(0.5, 1.5, shape) if is_positive else rng.normal(0, 0.15, shape)
+            return np.array(gain * x, dtype)
+        if isinstance(owner, (nn.Embedding, nn.EmbeddingBag)):
+            gain *= 0.7
+        else:  # Other weights of three axes stack matrices, as a mixture's do.
+            is_stack = len(sizes) == 3 and not isinstance(owner, _LAYERS)
+            gain *= (sizes[-1] if is_stack else math.prod(sizes[1:])) ** -0.5
+        if math.prod(shape) <= _SMALL:
+            return rng.normal(0, gain, shape).astype(dtype)
+        # Each row is a stretch of one noise, so drawing again costs no more than a copy.
+        rows = math.prod(sizes[:-1])
+        noise = rng.normal(0, gain, 2 * rows + sizes[-1]).astype(dtype)
+        windows = np.lib.stride_tricks.sliding_window_view(noise, sizes[-1])
+        return windows[rng.permutation(2 * rows)[:rows]].reshape(shape)
 
     def _is_positive(self, name: str) -> bool:
         """Scales, and whatever may have to stay positive."""
@@ -155,48 +177,50 @@ class TorchModel:
             return False
         return bool((self.real_value(name) > 0).all())
 
-    def _private_copy(self) -> nn.Module:
-        if self._copy is None:
-            for name, x in self._real.items():
-                empty = torch.empty(x.shape, dtype=_widened(x.dtype), device=x.device)
-                is_parameter = isinstance(x, nn.Parameter)
-                self._weights[name] = nn.Parameter(empty, False) if is_parameter else empty
-            memo: dict[int, Any] = {
-                id(x): self._weights[own]
-                for name, x in torch_tensors(self.module).items()
-                if (own := self.aliases.get(name, name)) in self._weights
-            }
-            for module in self.module.modules():
-                for value in [*vars(module).values(), *module.buffers(recurse=False)]:
-                    # deepcopy refuses the derived tensors that weight_norm leaves behind.
-                    if isinstance(value, Tensor) and id(value) not in memo:
-                        memo[id(value)] = value.detach().to(_widened(value.dtype), copy=True)
-                    elif type(value).__name__ == "ProcessGroup":
-                        memo[id(value)] = value
-            self._copy = copy.deepcopy(self.module, memo).eval()
-        return self._copy
+    def _private_copy(self) -> tuple[nn.Module, dict[str, Tensor]]:
+        blanks = {}
+        for name, x in self._real.items():
+            empty = torch.empty(x.shape, dtype=_widened(x.dtype), device="cpu")
+            blanks[name] = nn.Parameter(empty, False) if isinstance(x, nn.Parameter) else empty
+        memo: dict[int, Any] = {
+            id(x): blanks[own]
+            for name, x in torch_tensors(self.module).items()
+            if (own := self.aliases.get(name, name)) in blanks
+        }
+        for module in self.module.modules():
+            for value in [
+                *vars(module).values(),
+                *module.buffers(False),
+                *module.parameters(False),
+            ]:
+                # deepcopy refuses the derived tensors that weight_norm leaves behind.
+                if isinstance(value, Tensor) and id(value) not in memo:
+                    memo[id(value)] = value.detach().to("cpu", _widened(value.dtype), copy=True)
+                elif type(value).__name__ == "ProcessGroup":
+                    memo[id(value)] = value
+        return copy.deepcopy(self.module, memo).eval(), blanks
 
-    def _tensors(self, inputs: Sequence[Values]) -> list[Tensor]:
-        like = next(iter(self._weights.values()), torch.empty(0))
-        return [
-            torch.tensor(x, device=like.device, dtype=like.dtype if x.dtype.kind == "f" else None)
-            for x in inputs
-        ]
 
-    @contextlib.contextmanager
-    def _isolated(self) -> Iterator[None]:
-        """No fused or reduced-precision kernels, and no lasting change to the generators."""
-        devices = {x.device.index for x in self._weights.values() if x.device.type == "cuda"}
-        has_fast_path = torch.backends.mha.get_fastpath_enabled()
-        has_cudnn = torch.backends.cudnn.enabled
-        torch.backends.mha.set_fastpath_enabled(False)
-        torch.backends.cudnn.enabled = False
-        try:
-            with torch.random.fork_rng(devices), torch.no_grad():
-                yield
-        finally:
-            torch.backends.mha.set_fastpath_enabled(has_fast_path)
-            torch.backends.cudnn.enabled = has_cudnn
+def _tensors(inputs: Sequence[Values], blanks: Mapping[str, Tensor]) -> list[Tensor]:
+    dtype = next(iter(blanks.values()), torch.empty(0)).dtype
+    return [
+        torch.tensor(x, device="cpu", dtype=dtype if x.dtype.kind == "f" else None) for x in inputs
+    ]
+
+
+@contextlib.contextmanager
+def _isolated(blanks: Mapping[str, Tensor], value: Reader) -> Iterator[None]:
+    """No fused kernels, and no lasting change to the generator."""
+    for name, x in blanks.items():
+        if x.numel() <= _SMALL:  # A model may read these with no operation, as `tolist` does.
+            x.numpy()[...] = value(name)
+    has_fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.random.fork_rng([]), torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(has_fast_path)
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

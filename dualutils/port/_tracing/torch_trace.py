@@ -1,15 +1,18 @@
 """Recording the operations of a torch model, below the level of its modules."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
+from dualutils.port._recipes import Window
 from dualutils.port._tracing.graph import Graph, Node, conv_site
-from dualutils.port._views import Shape, Values, View
+from dualutils.port._views import Shape, Values, View, c_strides
 
 # Each layer's kernel is scaled to give outputs of this size. Then no signal fades or explodes,
 # however deep the model, and a residual stream keeps its tokens apart.
@@ -32,14 +35,53 @@ _NORM_ROLES = {
 _SCALAR_OPERAND_OPS = {"add", "sub", "mul", "div"}
 
 
-class Recorder(TorchDispatchMode):
+class Runner(TorchDispatchMode):
+    """Runs a model in full precision on the CPU, and lends each operation the weights it reads.
+
+    The model holds only `blanks`: memory that is never touched, and so costs nothing.
+    """
+
+    def __init__(self, blanks: Mapping[str, Tensor], read: Callable[[str], Values]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._names, self._read = {_storage(x): name for name, x in blanks.items()}, read
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("dtype") in (torch.bfloat16, torch.float16):
+            kwargs["dtype"] = torch.float32
+        if kwargs.get("device") is not None:
+            kwargs["device"] = torch.device("cpu")
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        return self._run(func, args, kwargs)
+
+    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = tree_map_only(Tensor, self.filled, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def filled(self, x: Tensor) -> Tensor:
+        if (name := self._names.get(_storage(x))) is None:
+            return x
+        return torch.from_numpy(self._read(name)).as_strided(
+            x.shape, x.stride(), x.storage_offset()
+        )
+
+
+class Recorder(Runner):
     """Builds `graph` while the model runs. Kernels in `to_rescale` are rescaled on first use."""
 
-    def __init__(self, weights: Mapping[str, Tensor], to_rescale: set[str]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.graph = Graph({name: tuple(x.shape) for name, x in weights.items()})
-        self._weights, self._to_rescale = weights, set(to_rescale)
-        self._names = {_storage(x): name for name, x in weights.items()}
+    def __init__(
+        self,
+        blanks: Mapping[str, Tensor],
+        read: Callable[[str], Values],
+        to_rescale: set[str],
+    ) -> None:
+        super().__init__(blanks, read)
+        self.graph = Graph({name: tuple(x.shape) for name, x in blanks.items()})
+        self.gains: dict[str, float] = {}  # `read` must apply these to what it draws again.
+        self._to_rescale = set(to_rescale)
         self._last_write: dict[int, tuple[Node, Any]] = {}
 
     def add_input(self, position: int, x: Tensor) -> None:
@@ -57,14 +99,9 @@ class Recorder(TorchDispatchMode):
             return self.graph.add(Node("constant", (), shape, value=_copy(x)))
         if layout == _layout(x):
             return base
-        return self.graph.add(Node("view", (base,), shape, value=_copy(x)))
+        return self.graph.add(Node("view", (base,), shape, _limits(x, layout), value=_copy(x)))
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = without_half_precision(kwargs)
-        if func.is_view or torch.Tag.inplace_view in func.tags:
-            return func(*args, **kwargs)
+    def _run(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         op, schema = func.overloadpacket.__name__.strip("_"), func._schema.arguments
         params = {a.name: a.default_value for a in schema}
         params |= dict(zip(params, args, strict=False)) | kwargs
@@ -80,9 +117,9 @@ class Recorder(TorchDispatchMode):
                 roles.get(k, "other") for k, nodes in operands.items() for _ in nodes
             ]
 
-        result = func(*args, **kwargs)
+        result = super()._run(func, args, kwargs)
         if is_layer and self._rescale(inputs, result):
-            result = func(*args, **kwargs)
+            result = super()._run(func, args, kwargs)
         self._to_rescale -= {node.view.weight for node in inputs if node.view}
 
         for position, x in enumerate(result if isinstance(result, (tuple, list)) else [result]):
@@ -108,7 +145,8 @@ class Recorder(TorchDispatchMode):
         has_signal = any(x.arguments and x.value.any() for x in inputs)
         if len(names) != 1 or not has_signal or not 0 < size < np.inf:
             return False
-        self._weights[names[0]].data.mul_(_OUTPUT_SIZE / size)
+        self._read(names[0])[...] *= _OUTPUT_SIZE / size
+        self.gains[names[0]] = _OUTPUT_SIZE / size
         return True
 
     def _add_sites(self, op: str, node: Node, operands: Mapping[str, Node]) -> None:
@@ -145,22 +183,14 @@ def _conv_kernel(weight: View, params: Mapping[str, Any]) -> View:
     return grouped.flip(window).merge(*[[axis] for axis in window], [1], [0, 2])
 
 
-def without_half_precision(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The copy that runs is float32, so a cast that its code spells out must be too."""
-    halves = (torch.bfloat16, torch.float16)
-    return {
-        key: torch.float32 if key == "dtype" and value in halves else value
-        for key, value in (kwargs or {}).items()
-    }
-
-
-class FullPrecision(TorchDispatchMode):
-    """Runs a model as `Recorder` does, and records nothing."""
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        return func(*args, **without_half_precision(kwargs))
+def _limits(x: Tensor, base: Any) -> dict[str, Any]:
+    """The part of a convolution's output, or any contiguous value, that a view of it spans."""
+    offset, shape, strides = base
+    ends = Window("", x.storage_offset() - offset, x.stride()).ends(x.shape)
+    if strides != c_strides(shape) or not 0 <= ends[0] <= ends[1] < math.prod(shape):
+        return {}
+    first, last = np.transpose(np.unravel_index(ends, shape or (1,)))
+    return {"start_indices": first, "limit_indices": last + 1}
 
 
 def _storage(x: Tensor) -> int:

@@ -1,0 +1,54 @@
+"""Rotary embeddings, which pair a head's two halves in some models and neighbours in others."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from dualutils.port._search.assignment import Assignment, Choice, Option
+from dualutils.port._tracing.graph import Node
+from dualutils.port._views import Indices, Values
+
+
+def rotations(nodes: Iterable[Node], value: Callable[[Node], Any]) -> Iterator[tuple[Node, Values]]:
+    """Each activation that is multiplied by a table of sines, and the sines at position 1."""
+    for node in nodes:
+        for x, table in (node.inputs, node.inputs[::-1]) if node.op == "mul" else ():
+            if x.sources and not table.sources and table.view is None and len(table.shape) > 1:
+                sines = value(table).imag if np.iscomplexobj(value(table)) else value(table)
+                for axis in (axis for axis, size in enumerate(sines.shape[:-1]) if size > 1):
+                    row = np.abs(sines.take(1, axis).reshape(-1, sines.shape[-1])[0] * 1.0)
+                    if not sines.take(0, axis).any() and row.all() and np.ptp(row) > 0:
+                        yield x, row
+
+
+def turnings(
+    region: Sequence[Node], choices: Sequence[Choice], assignment: Assignment
+) -> Iterator[dict[Choice, Indices]]:
+    """Orders of the kernels' outputs that trade halves for neighbours in all that is rotated."""
+    value = assignment.replay.value
+    if not (found := list(rotations(region, value))):
+        return
+    size = 2 * len(np.unique(found[0][1]))
+
+    def is_rotated(choice: Choice, column: int) -> bool:
+        """Whether a NaN in this column of the kernel reaches a rotation."""
+        own = assignment.taken[choice]
+        pair = choice.targets[0].take(-1, [column]), own.pairs[0][1].take(-1, [0])
+        assignment.take(choice, Option([pair], own.claims, shift=np.nan))
+        is_reached = any(np.isnan(value(x)).any() for x, _ in found)
+        assignment.take(choice, own)
+        return is_reached
+
+    heads = {
+        c: np.array([[is_rotated(c, start)] for start in range(0, c.targets[0].shape[-1], size)])
+        for c in choices
+        if c.in_order and assignment.taken[c].pairs and c.targets[0].shape[-1] % size == 0
+    }
+    plain, halves = np.arange(size), np.arange(size).reshape(-1, 2).T.reshape(-1)
+    for order in (halves, np.argsort(halves), plain):  # The last undoes an earlier block's.
+        yield {
+            choice: (np.where(turns, order, plain) + size * np.c_[: len(turns)]).reshape(-1)
+            for choice, turns in heads.items()
+            if turns.any()
+        }

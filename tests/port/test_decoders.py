@@ -1,0 +1,201 @@
+"""Language models: transformers' own against the ways in which people write them in Flax."""
+
+import copy
+import random
+import string
+
+import numpy as np
+import pytest
+import torch
+
+import dualutils as du
+from port.models import randomise, run_flax
+
+decoders = pytest.importorskip("port.decoders")
+TOKENS, torch_decoder, flax_decoder = decoders.TOKENS, decoders.torch_decoder, decoders.flax_decoder
+
+pytestmark = pytest.mark.slow
+
+
+def _match(net, flax_net, tokens=TOKENS):
+    return du.port.match(net, flax_net, tokens, torch_call=decoders.logits)
+
+
+def _assert_ports(net, tmp_path, tokens=TOKENS, **style):
+    """A saved link moves other weights, which then agree on other tokens, and moves them back."""
+    flax_net = flax_decoder(net, **style)
+    link = _match(net, flax_net, tokens)
+    assert link.report.ok, str(link.report)
+    link.save(tmp_path / "link.json")
+    link = du.port.load(tmp_path / "link.json")
+    link.to_flax(randomise(net, seed=3), flax_net)
+    tokens = np.random.default_rng(1).integers(50, size=(3, 8))
+    expected = decoders.logits(net, torch.tensor(tokens)).detach()
+    np.testing.assert_allclose(run_flax(flax_net, tokens)[..., :50], expected, atol=2e-5)
+    back = link.to_torch(flax_net, randomise(copy.deepcopy(net), seed=4))
+    torch.testing.assert_close(back.state_dict(), net.state_dict(), rtol=0, atol=0)
+    return link, flax_net
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_one_function_written_in_many_ways(seed, tmp_path):
+    rng = random.Random(seed)
+    family = rng.choice(["llama", "phi3", "qwen3"])  # Phi-3 fuses, and Qwen3 has norms on heads.
+    style = {
+        "letters": "".join(rng.sample(string.ascii_letters, 6)),
+        "axes": rng.randrange(1, 1000),
+        "qkv": rng.choice(["q k v", "v k q", "qkv", "q kv", "kvq"]),
+        "mlp": rng.choice(["g u", "u g", "gu", "ug"]),
+        "pairs": rng.choice(["halves", "neighbours"]),
+        "scanned": rng.random() < 0.5,
+        "padding": rng.choice([0, 14]),
+        "head_norms": family == "qwen3",
+    }
+    _assert_ports(torch_decoder(family), tmp_path, **style)
+
+
+@pytest.mark.parametrize(
+    ("family", "qkv"), [("llama", "qkv"), ("phi3", "q k v"), ("phi3", "qkv"), ("qwen3", "q kv")]
+)
+def test_fused_grouped_heads_that_rotate_neighbours(family, qkv, tmp_path):
+    style = {"qkv": qkv, "pairs": "neighbours", "head_norms": family == "qwen3"}
+    _assert_ports(torch_decoder(family), tmp_path, **style)
+
+
+@pytest.mark.parametrize(
+    ("in_torch", "style"),
+    [
+        ("eager", {"experts": "einsum"}),
+        ("eager", {"experts": "ragged_dot", "mlp": "ug", "scanned": True}),
+        ("eager", {"experts": "modules", "mlp": "u g"}),
+        ("grouped_mm", {"experts": "loop", "mlp": "gu", "scanned": True}),
+        ("grouped_mm", {"experts": "dispatch", "mlp": "u g"}),
+        ("batched_mm", {"experts": "gather"}),
+    ],
+    ids=str,
+)
+def test_mixtral(in_torch, style, tmp_path):
+    net = torch_decoder("mixtral", num_local_experts=4, experts_implementation=in_torch)
+    _assert_ports(net, tmp_path, **style)
+
+
+@pytest.mark.parametrize("hidden", [16, 32], ids=["square when fused", "square"])
+def test_a_shared_expert_and_experts_that_get_no_token(hidden, tmp_path):
+    sizes = {"moe_intermediate_size": hidden, "shared_expert_intermediate_size": hidden}
+    settings = {"norm_topk_prob": True, "qkv_bias": False, "experts_implementation": "eager"}
+    net = torch_decoder("qwen2_moe", num_experts=12, num_experts_per_tok=2, **sizes, **settings)
+    _assert_ports(net, tmp_path, TOKENS[:1, :4], experts="einsum", shared_expert=True, mlp="u g")
+
+
+class _ExpertModules(torch.nn.Module):
+    """A module for each expert, as transformers had before version 5, and most other code has."""
+
+    def __init__(self):
+        super().__init__()
+        for i in range(4):
+            sizes = {"w1": (32, 24), "w2": (24, 32), "w3": (32, 24)}
+            layers = {name: torch.nn.Linear(*size, bias=False) for name, size in sizes.items()}
+            self.add_module(str(i), torch.nn.ModuleDict(layers))
+
+    def forward(self, x, chosen, scores):
+        y = torch.zeros_like(x)
+        for i, m in enumerate(self.children()):
+            rows, places = torch.where(chosen == i)
+            hidden = torch.nn.functional.silu(m.w1(x[rows])) * m.w3(x[rows])
+            y[rows] += m.w2(hidden) * scores[rows, places, None]
+        return y
+
+
+@pytest.mark.parametrize("experts", ["ragged_dot", "modules"])
+def test_a_torch_module_for_each_expert(experts, tmp_path):
+    net = torch_decoder("mixtral", num_local_experts=4)
+    for layer in net.model.layers:
+        layer.mlp.experts = _ExpertModules()
+    _assert_ports(net, tmp_path, experts=experts, mlp="gu")
+
+
+def test_a_fault_in_a_mixture_gets_no_false_advice():
+    net = torch_decoder("mixtral", num_local_experts=4, num_hidden_layers=1, num_experts_per_tok=3)
+    report = _match(net, flax_decoder(net, experts="einsum")).report
+    assert not report.unmatched_torch + report.unmatched_flax + report.hints
+    (finding,) = report.findings
+    assert "the cause was not found" in finding.cause
+    net = torch_decoder("mixtral", num_local_experts=4, num_hidden_layers=1, hidden_act="relu")
+    (finding,) = _match(net, flax_decoder(net, experts="loop")).report.findings
+    assert "Use jax.nn.relu" in finding.cause
+
+
+@pytest.mark.parametrize(("tied", "logits"), [(True, "cut"), (False, "masked")])
+def test_a_padded_vocabulary(tied, logits, tmp_path):
+    net = torch_decoder(tie_word_embeddings=tied, num_hidden_layers=1)
+    link, flax_net = _assert_ports(net, tmp_path, padding=14, tied=tied, logits=logits)
+    assert "The padding gets zeros" in link.report.notes[0]
+    assert not flax_net.table[50:].any()
+
+
+def test_a_head_that_only_torch_ties(tmp_path):
+    net = torch_decoder(tie_word_embeddings=True, num_hidden_layers=1)
+    link, flax_net = _assert_ports(net, tmp_path, padding=14)
+    with pytest.raises(ValueError, match="Tie them in both"):
+        link.make_optax(net, torch.optim.SGD(net.parameters()))
+    with pytest.raises(ValueError, match="Tie them in both"):
+        link.to_flax(net, gradients=True)
+    flax_net.head[...] += 1
+    flax_net.last[...] += 1
+    before = copy.deepcopy(net.state_dict())
+    with pytest.raises(ValueError, match="table and head differ"):
+        link.to_torch(flax_net, net)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_head_that_only_flax_ties(tmp_path):
+    net = torch_decoder(num_hidden_layers=1)
+    flax_net = flax_decoder(net, tied=True)
+    net.lm_head.weight.data = net.model.embed_tokens.weight.data.clone()
+    _match(net, flax_net).save(tmp_path / "link.json")
+    link = du.port.load(tmp_path / "link.json")
+    expected = decoders.logits(net, torch.tensor(TOKENS)).detach()
+    np.testing.assert_allclose(run_flax(link.to_flax(net, flax_net), TOKENS), expected, atol=2e-5)
+    other = torch_decoder(num_hidden_layers=1)
+    with pytest.raises(ValueError, match="its copies differ"):
+        link.to_flax(other, flax_net)
+    assert torch.equal(link.to_torch(flax_net, other).lm_head.weight, net.lm_head.weight)
+    with pytest.raises(ValueError, match="trains its copies apart"):
+        link.make_optax(net, torch.optim.SGD(net.parameters()))
+
+
+def _scaled(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, "factor": 8.0, **settings}}
+
+
+LLAMA3 = _scaled(
+    "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=1024
+)
+
+
+@pytest.mark.parametrize(
+    ("in_torch", "style", "words"),
+    [
+        ({}, {"base": 5e5}, "base is 500,000, torch's is 10,000. Use 10,000."),
+        ({}, {"base": 1e6, "pairs": "neighbours"}, "base is 1,000,000, torch's is 10,000"),
+        (_scaled("linear"), {}, "are 8 to 8 times torch's. Scale them"),
+        (LLAMA3, {"dtype": "bfloat16"}, "are 1 to 8 times torch's. Scale them"),
+        ({}, {"angles": "neighbours"}, "rotates halves, but its angles"),
+        ({}, {"pairs": "neighbours", "angles": "halves"}, "Double them with jnp.repeat."),
+        ({}, {"repeat": "tile"}, "Use jnp.repeat for that, not jnp.tile"),
+        ({"num_attention_heads": 8}, {"repeat": "tile", "qkv": "qkv"}, "not jnp.tile"),
+        ({}, {"padding": 14, "logits": "whole"}, "Cut the padded logits with [..., :50]"),
+    ],
+)
+def test_the_usual_mistakes_are_named(in_torch, style, words):
+    net = torch_decoder(num_hidden_layers=1, **in_torch)
+    report = _match(net, flax_decoder(net, **style)).report
+    assert not report.unmatched_torch + report.unmatched_flax, report
+    assert len(report.findings) == 1, report
+    assert words in report.findings[0].cause
+
+
+def test_frequencies_that_a_cast_has_rounded_are_named():
+    net = torch_decoder(num_hidden_layers=1).bfloat16()
+    (finding,) = _match(net, flax_decoder(net)).report.findings
+    assert "differ by a rounding" in finding.cause
