@@ -12,6 +12,7 @@ from dualutils._core.backends import missing_extra
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Told apart with any common kind of colour blindness.
 BLUE, ORANGE, GREY = "#2b6cb0", "#d95f02", "#6b7280"
@@ -23,13 +24,15 @@ ClassNames: TypeAlias = Sequence[Any] | Mapping[Any, Any]
 
 def axes(ax: "Axes | None", width: float, height: float) -> "Axes":
     """`ax`, or the axes of a new figure of this size in inches."""
-    if ax is not None:
-        return ax
+    return figure(width, height).subplots() if ax is None else ax
+
+
+def figure(width: float, height: float) -> "Figure":
     try:
         from matplotlib import pyplot
     except ModuleNotFoundError as error:
         raise missing_extra("dualutils.plot", "plot", error) from error
-    return pyplot.subplots(figsize=(width, height), layout="constrained")[1]
+    return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
 def read_field(result: Any, name: str, source: str) -> NDArray[Any]:
