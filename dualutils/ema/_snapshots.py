@@ -25,6 +25,7 @@ from dualutils._core.types import Array, Tree
 VERSION = 1
 HEADER, OUTLINE, COPIED = "dualutils.ema", "outline", "copied"
 _FILE_NAME = re.compile(r"snapshot_([0-9]{10})\.safetensors")
+_COPY_NAME = re.compile(r"snapshot_([0-9]{10}).*\.safetensors", re.IGNORECASE)
 
 
 class Contents(NamedTuple):
@@ -64,13 +65,13 @@ def list_steps(folder: Path) -> list[int]:
 def require_no_later_copy(folder: Path, last: int) -> None:
     """A transfer that broke off, or a cloud drive, leaves a snapshot under another name."""
     for path in sorted(folder.iterdir() if folder.is_dir() else []):
-        match = _FILE_NAME.search(path.name)
+        match = _COPY_NAME.search(path.name)
         # A Mac's `._` file outlives its snapshot, and a `.tmp` is being written by training.
         is_harmless = path.name.startswith("._") or path.suffix == ".tmp"
         if match and int(match[1]) > last and not is_harmless:
             raise ValueError(
                 f"{path} stands for a later snapshot than any in the folder. Finish copying it, "
-                f"as {match[0]}, or pass step= for an earlier one"
+                f"as {file_for(folder, int(match[1])).name}, or pass step= for an earlier one"
             )
 
 

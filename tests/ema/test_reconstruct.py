@@ -223,10 +223,21 @@ def test_a_folder_that_has_been_through_a_mac_and_windows(folder):
     assert_identical(reconstruct(folder, 0.07), clean)
 
 
-@pytest.mark.parametrize("name", [".{}.icloud", "{}.part", "{}.crdownload", ".{}.Xa3k9Q"])
-def test_a_last_snapshot_that_is_still_in_transit_is_not_passed_over(folder, name):
+@pytest.mark.parametrize(
+    "name",
+    [
+        ".{}.safetensors.icloud",
+        "{}.safetensors.part",
+        "{}.safetensors.crdownload",
+        ".{}.safetensors.Xa3k9Q",
+        "{} (1).safetensors",
+        "{}-002.safetensors",
+        "{}.SAFETENSORS",
+    ],
+)
+def test_a_last_snapshot_under_another_name_is_not_passed_over(folder, name):
     earlier = reconstruct(folder, 0.07, step=30)
-    file(folder, 40).rename(folder / name.format(file(folder, 40).name))
+    file(folder, 40).rename(folder / name.format(file(folder, 40).stem))
     with pytest.raises(ValueError, match="stands for a later snapshot"):
         reconstruct(folder, 0.07)
     assert_identical(reconstruct(folder, 0.07, step=30), earlier)
