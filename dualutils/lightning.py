@@ -53,7 +53,7 @@ class EMACallback(_trainers.AveragingCallback, pl.Callback):
         if stage == "fit" and _callbacks(trainer, pl.callbacks.ModelPruning):
             raise TypeError(
                 "EMACallback cannot average across ModelPruning, which replaces and resets "
-                "weights. Prune with torch.nn.utils.prune before or after fit"
+                "weights. Use torch.nn.utils.prune before fit, or after model_ema.copy_to(module)"
             )
         self.model_ema = self._average_of(pl_module)
         self._module, self._is_prepared = weakref.ref(pl_module), False

@@ -153,16 +153,19 @@ def test_an_average_that_the_user_chose_is_scored_and_saved(tmp_path):
     model, callback, trainer = fit(epochs=1)
     chosen = {name: x + 1 for name, x in callback.model_ema.state_dict()["others"][0].items()}
 
-    def check():
+    def check(expected):
         trainer.validate(model, LOADER)
         trainer.save_checkpoint(tmp_path / "chosen.ckpt", weights_only=True)
         saved = torch.load(tmp_path / "chosen.ckpt")["state_dict"]["net.0.weight"]
-        assert_identical([model.evaluated[-1], saved], [chosen["net.0.weight"]] * 2)
+        assert_identical([model.evaluated[-1], saved], [expected] * 2)
 
     with callback.model_ema.applied(model, chosen):
-        check()
-    callback.model_ema.copy_to(model, chosen)
-    check()
+        check(chosen["net.0.weight"])
+    ema, callback.model_ema = callback.model_ema, None
+    check(model.stepped[-1])
+    callback.model_ema = ema
+    ema.copy_to(model, chosen)
+    check(chosen["net.0.weight"])
 
 
 @pytest.mark.parametrize("use_pl_optimizer", [True, False])
@@ -203,16 +206,20 @@ def test_the_rate_finder_s_steps_are_left_out(tmp_path, hook):
     assert_close(saved["average"]["net.0.weight"], average_of(model.stepped, SETTINGS))
 
 
-def test_pruning_during_the_run_is_refused_before_it_starts():
+def test_pruning_during_the_run_is_refused_before_it_starts(tmp_path):
     model = Classifier()
-    with pytest.raises(TypeError, match=r"ModelPruning.*before or after fit"):
+    with pytest.raises(TypeError, match=r"ModelPruning.*before fit, or after"):
         fit(pl.callbacks.ModelPruning("l1_unstructured", amount=0.3), model=model)
     assert not model.stepped
 
     prune.l1_unstructured(model.net[0], "weight", 2)
-    _, callback, _ = fit(model=model, epochs=1)
-    assert (model.evaluated[-1] == 0).sum() == 2
+    _, callback, trainer = fit(model=model, epochs=1)
+    average = callback.model_ema.state_dict()["average"]
+    callback.model_ema.copy_to(model)
     prune.remove(model.net[0], "weight")
+    trainer.save_checkpoint(tmp_path / "pruned.ckpt")
+    saved = torch.load(tmp_path / "pruned.ckpt")["state_dict"]["net.0.weight"]
+    assert_identical(saved, average["net.0.weight_orig"] * average["net.0.weight_mask"])
     with pytest.raises(ValueError, match=r"weight_orig.*Pruning"):
         callback.model_ema.update(model)
 
