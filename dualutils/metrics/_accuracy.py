@@ -90,9 +90,6 @@ class RealFakeAccuracy(BuiltIn):
     _reads: ClassVar[_update.Reads] = "real or fake"
     _fields: ClassVar[tuple[str, ...]] = (*_binary.FIELDS, "sum_of_logits")
 
-    def __post_init__(self) -> None:
-        self._planned()
-
     def zeros(self) -> dict[str, Any]:
         """The counts of `_binary.flag_samples`. The first also counts the rows that add up to 1."""
         return {"counts": np.zeros(6, int)}

@@ -17,7 +17,7 @@ from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
 _LOOSE_BOUND, _REFUSED_BOUND = 0.01, 0.05
-_KINDS = _USUAL, _, _PROBABILITIES, _BAD_LABEL = range(4)  # Of sample. The second is not in use.
+_KINDS, _PROBABILITIES, _BAD_LABEL = 4, 2, 3  # Of sample. 0 is the usual one, and 1 is not in use.
 
 
 class AUROCState(NamedTuple):
@@ -107,7 +107,7 @@ class AUROC(BuiltIn):
         size = (self.num_classes or 1) * 2 * (self.bins + 1)
         histograms = _layout.counts(self, size, "Pass fewer bins")
         digits = {} if self.num_classes else {"digits": np.zeros(_histograms.DIGIT_COUNTS, np.int8)}
-        return {"histograms": histograms, "kinds": np.zeros(len(_KINDS), int), **digits}
+        return {"histograms": histograms, "kinds": np.zeros(_KINDS, int), **digits}
 
     def _needs_logits(self) -> bool:
         return self.num_classes is not None

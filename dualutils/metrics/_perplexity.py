@@ -29,9 +29,6 @@ class Perplexity(BuiltIn):
 
     _fields: ClassVar[tuple[str, ...]] = ("log_prob", "sum_of_logits", "label")
 
-    def __post_init__(self) -> None:
-        self._planned()
-
     def zeros(self) -> dict[str, Any]:
         """The counts of good and of bad labels, and the sums."""
         return {"tokens": np.zeros(2, int), "log_p": 0.0, "distance": 0.0}

@@ -71,7 +71,8 @@ def read_logits(backend: Backend, arrays: Batch, given: Given) -> Batch:
             "logits have one column, so there is only one class to predict. For a binary "
             "classifier's single logit z, pass the two columns (0, z)"
         )
-    return batches.without_gradient(backend, batch)
+    is_summarized_head = isinstance(given.scores, Linear) and isinstance(batch.logits, Summary)
+    return batch if is_summarized_head else batches.without_gradient(backend, batch)
 
 
 def summarize(

@@ -196,6 +196,9 @@ class BuiltIn(Summed):
     _reads: ClassVar[_update.Reads] = "logits"
     _fields: ClassVar[tuple[str, ...]] = FIELDS  # Those of the summary that its terms read.
 
+    def __post_init__(self) -> None:
+        self._planned()
+
     def _needs_logits(self) -> bool:
         """Whether a summary will not do, so that a head must give its whole logits."""
         return False

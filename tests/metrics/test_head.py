@@ -46,6 +46,7 @@ def test_on_torch():
         ALL.update(ALL.init(), head, labels)
         for call in (metrics.topk_accuracy, metrics.topk_correct, metrics.real_fake_accuracy):
             call(head, labels, ignore_index=-100)
+            call(head, labels.clamp(0))
 
     assert torch_peak(every_call) < LOGITS_BYTES / 4
 
