@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+import dualutils_torch as backend
 from dualutils._core import trees
 from dualutils.ema import Average, PowerEMA
 from dualutils.ema._adapting import as_settings
@@ -85,7 +86,8 @@ class AveragingCallback:
             for name, value in values.items():
                 slot, live = slots[name], slots[name].tensor
                 # A quantised weight has no average, and its class may know how to save it.
-                if value.shape != live.shape or (slot.is_parameter and not _is_inexact(live)):
+                is_quantised = slot.is_parameter and backend.kind(live) not in ("float", "complex")
+                if is_quantised or value.shape != live.shape:
                     continue
                 value = value.detach().to(live.device, live.dtype)
                 value = nn.Parameter(value, live.requires_grad) if slot.is_parameter else value
@@ -97,10 +99,6 @@ class AveragingCallback:
     def __getstate__(self) -> dict[str, Any]:
         # Lightning's spawning strategies pickle their callbacks.
         return {**vars(self), "_module": None}
-
-
-def _is_inexact(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
 
 
 @contextlib.contextmanager
