@@ -95,7 +95,7 @@ def step(
     ids, in_range = numerics.clip_ids(backend, _batches.flat(backend, indices), plan.size)
     weights = used
     if used is None:
-        weights = _weigh(backend, state, ids, plan)
+        weights, held = _weigh(backend, state, ids, plan)
         weights = backend.outlive(weights) if donate else weights
     losses, _, summary = loss.cross_entropy(
         backend, batch, ignore_index, _READ, numbers.label_smoothing
@@ -106,7 +106,7 @@ def step(
     if used is None and plan.size > 0 and losses.shape[0] > 0:
         counted = numerics.combine_masks(mask, in_range)
         packed = indices.ndim > 1 or ids.shape[0] > plan.batch_size  # Maybe one for each token.
-        visits = _observe(backend, state, summary, counted, ids, packed=packed)
+        visits = _observe(backend, state, summary, counted, ids, held, packed=packed)
     losses = _batches.spoil(backend, losses * weight, in_range, mask)
     mean, _, visits = _batches.mean_loss(
         backend, losses, mask, numbers.batch_size, visits, replicas
@@ -117,22 +117,28 @@ def step(
     return Stepped(mean, state, weights)
 
 
-def _weigh(backend: Backend, state: RunState, ids: Array, plan: Plan) -> Array:
-    """0 for a sample that is held out or left out. The others make up for them."""
+def _weigh(backend: Backend, state: RunState, ids: Array, plan: Plan) -> tuple[Array, Array]:
+    """Weights in which the others make up for those left out or held out; and who is held out."""
     status = Status(*state.status)
     kept = mean_margin(_batches.take(backend, state.samples, ids)) >= status.threshold
-    if plan.held_out > 0:
-        kept = kept & (is_held_out(ids, plan.held_out) <= (status.epoch >= plan.release))
-    return kept * status.scale
+    held = is_held_out(ids, plan.held_out) & (status.epoch < plan.release)
+    return (kept > held) * status.scale, held
 
 
 def _observe(
-    backend: Backend, state: RunState, summary: Summary, counted: Array, ids: Array, *, packed: bool
+    backend: Backend,
+    state: RunState,
+    summary: Summary,
+    counted: Array,
+    ids: Array,
+    held: Array,
+    *,
+    packed: bool,
 ) -> list[Array]:
     """Each visit's index and its means; each row's class, and whether it counts.
 
     A visit is to a sample, or to all the rows of one sequence. The means are of the margin with
-    its class term, 1, the margin without it, the confidence, and the label's probability.
+    its class term, 1, the margin without it, the confidence, the label's probability, and `held`.
     """
     xp = backend.xp
     log_prob, confidence, margin, rival, label = [
@@ -146,6 +152,7 @@ def _observe(
     margin = margin.clip(-_WIDEST_MARGIN, _WIDEST_MARGIN)
     spared = margin + (priors[1] - priors[0]).clip(0, None)
     columns = [spared, xp.ones_like(margin), margin, confidence, xp.exp(log_prob)]
+    columns.append(_batches.spread(backend, xp.astype(held, margin.dtype), margin.shape[0]))
     counted = numerics.combine_masks(confidence > 0, counted)  # False for NaN.
     values = xp.where(counted[:, None], xp.stack(columns, axis=1), 0.0)
     values = xp.astype(values, state.samples.dtype, copy=False)
@@ -176,14 +183,13 @@ def _record(
 ) -> RunState:
     state = RunState(*given)
     xp, epoch = backend.xp, Status(*state.status).epoch
-    seen, raw_margin, confidence, p_label = [values[:, i] for i in range(1, 5)]
+    seen, raw_margin, confidence, p_label, held = [values[:, i] for i in range(1, 6)]
     old, miss = backend.take_rows(state.samples, ids), seen - p_label
     # The bounds keep an index that a batch repeats from overshooting ever further.
     change = miss - seen * old[:, 2].clip(0, 1)
     # Later visits count for more, so that a sample which the model has learned comes back.
     added = xp.concat([values[:, :2] * (epoch + 1), change[:, None]], axis=1)
-    held = is_held_out(ids, plan.held_out) & (epoch < plan.release)
-    bins = _review.find_bins(backend, held, confidence, mean_margin(old + added))
+    bins = _review.find_bins(backend, held > 0, confidence, mean_margin(old + added))
     columns = seen, xp.astype(raw_margin < 0, seen.dtype), miss, change * change
     found = backend.sum_rows(xp.stack(columns, axis=1), bins, state.histograms.shape[0])
     tables = state.histograms + found, state.status, state.history

@@ -96,7 +96,7 @@ def test_a_summary_follows_the_state_to_its_device(gpu):
     like = torch.zeros((), device=gpu)
     for logits in (LOGITS, torch.tensor(LOGITS)):
         state = TOP.update(TOP.init(like), summarize(logits, LABELS, ignore_index=-100), LABELS)
-        assert state.tally.device == gpu
+        assert [x.tally.device for x in state.totals.values()] == [gpu]
         assert_close(state, TOP.update(TOP.init(), LOGITS, LABELS, ignore_index=-100))
 
 
