@@ -34,7 +34,7 @@ class Row:
     at_most: float | None = None
     at_least: float | None = None
     tenfold: float | None = None  # Our cost at ten times the size.
-    unit: str = "s"  # Or "B" for bytes, or "ops" for a count of operations.
+    unit: str = "s"  # Or "B" for bytes, "ops" for a count of operations, or a relative "error".
 
     @property
     def met(self) -> bool:
@@ -64,6 +64,8 @@ class Row:
     def _amount(self, value: float) -> str:
         if self.unit == "ops":
             return f"{value:g}"
+        if self.unit == "error":
+            return f"{value:.2%}"
         scales = [(1e6, "MB")] if self.unit == "B" else [(1, "s"), (1e-3, "ms"), (1e-6, "us")]
         scale, suffix = next((pair for pair in scales if value >= pair[0]), scales[-1])
         return f"{value / scale:.{3 if value / scale < 999.5 else 5}g} {suffix}"

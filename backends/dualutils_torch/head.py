@@ -86,10 +86,11 @@ class _EarlyGradient(torch.autograd.Function):
 
 
 def _scaled(x: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounded once, and with no copy in float32. A 0-d factor would be rounded to `x`'s dtype."""
+    """In place, unless a second pass needs `x`. A 0-d factor would be rounded to `x`'s dtype."""
     if torch.compiler.is_compiling():
         return (x * factor.view(1)).to(dtype)
-    return torch.mul(x, factor.view(1), out=torch.empty_like(x, dtype=dtype))
+    is_spare = x.dtype == dtype and not torch._C._autograd._get_current_graph_task_keep_graph()
+    return torch.mul(x, factor.view(1), out=x if is_spare else torch.empty_like(x, dtype=dtype))
 
 
 class _LateGradient(torch.autograd.Function):
