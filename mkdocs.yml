@@ -54,9 +54,11 @@ nav:
   - index.md
   - tour.md
   - Guides:
+      - run.md
       - backends.md
       - port.md
       - ema.md
+      - language-models.md
       - logits.md
       - metrics.md
       - plot.md
@@ -66,9 +68,6 @@ nav:
       - generative.md
       - distributed.md
       - checkpoint.md
-      - resuming.md
-      - run.md
-      - monitor.md
       - flax.md
       - trainers.md
       - testing.md

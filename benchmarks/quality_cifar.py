@@ -2,7 +2,10 @@
 
     python benchmarks/quality_cifar.py DATA.npz [--size cpu|full] [--labels ...] [--methods ...]
 
-docs/curriculum.md says how to make DATA.npz. It uses a GPU if there is one.
+It uses a GPU if there is one. To make DATA.npz, get CIFAR-10 from its author's page, and
+`CIFAR-10_human.pt` from the repository `UCSC-REAL/cifar-10-100n`. Then `np.savez` the uint8
+`train_images` and `test_images`, `(N, 32, 32, 3)` in their original order, with `test_label`,
+`clean_label` and `worse_label`.
 """
 
 import argparse

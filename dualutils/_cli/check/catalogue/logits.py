@@ -33,6 +33,12 @@ def cases(data: Inputs) -> Iterator[Case]:
     padded = np.where(small[2], small[1], -100).reshape(2, 3)
     yield Step("logits.cross_entropy", loss, (data.normal(2, 3, 5), padded), grad=True)
 
+    def through_a_head(layer: Array, labels: Array) -> Tree:
+        head = du.logits.Linear(layer[:6], layer[6:], layer[6:, 0], softcap=3.0)
+        return loss(head, labels), *differentiable(head, labels.clip(0), None)
+
+    yield Step("logits.Linear", through_a_head, (data.normal(11, 4), padded.ravel()), grad=True)
+
     # Multiples of 1/8, which half precision holds exactly. The first tile is ruled out.
     long = np.round(16 * data.normal(2, 3, _LONG_ROW)) / 8
     long[0, :, :5000] = -np.inf
