@@ -1,16 +1,19 @@
 """Filling one framework's container from the other's, a weight at a time."""
 
+import functools
+import json
 import math
 from collections.abc import Callable, Collection, Mapping
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualutils._core import trees
 from dualutils._core.trees import Path
-from dualutils.port import _containers, _recipes, _weights
+from dualutils.port import _containers, _folders, _recipes, _weights
 from dualutils.port._containers import Names, children_of
-from dualutils.port._recipes import WeightMap
+from dualutils.port._recipes import Hub, WeightMap
 from dualutils.port._views import Values
 
 
@@ -31,6 +34,9 @@ class Direction(NamedTuple):
         names = Names.of_flax(weights), Names.of_torch(weights)
         return cls(weights, *names, weights.sources_of_torch, weights.torch_weight)
 
+    def hub_of(self, names: Names) -> Hub:
+        return self.weights.hub if names.framework == "torch" else Hub()
+
     def is_statistic(self, name: str) -> bool:
         """Whether a target's weight is one that a tree of parameters lacks."""
         torch = [name] if self.target.framework == "torch" else self.sources_of(name)
@@ -39,6 +45,11 @@ class Direction(NamedTuple):
 
 def convert(direction: Direction, source: Any, target: Any, gradients: bool) -> Any:
     """Everything is checked before the first weight is written."""
+    if isinstance(source, str | PathLike):
+        with _folders.reading(
+            source, direction.hub_of(direction.source), direction.source
+        ) as arrays:
+            return convert(direction, arrays, target, gradients)
     source = source.state_dict() if _is_model_ema(source) else source
     if _is_model_ema(target):
         target.load_state_dict(_convert_average(direction, source, target.state_dict()))
@@ -52,7 +63,8 @@ def convert(direction: Direction, source: Any, target: Any, gradients: bool) -> 
 
 def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, partial: bool) -> Any:
     given = direction.source.values("source", source)
-    if target is None:
+    folder = target if isinstance(target, str | PathLike) else None
+    if target is None or folder is not None:
         target = _blank(direction, given, partial)
     slots = direction.target.locate("target", target)
     templates = dict(slots.values())
@@ -64,6 +76,11 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     elif direction.source.framework == "Flax":
         _require_equal_copies(direction.weights, given)
 
+    # The layers of a stack follow each other, so that it is read once.
+    slots = dict(sorted(slots.items(), key=lambda slot: direction.sources_of(slot[1][0])))
+    most = max(len(direction.sources_of(name)) for name in templates)
+
+    @functools.lru_cache(most if direction.source.framework == "Flax" else 1)
     def read(name: str) -> Values:
         return _weights.read(given[name])
 
@@ -82,6 +99,18 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     def build(name: str, like: Any) -> Any:
         return _weights.place_like(early[name] if name in early else compute(name, like), like)
 
+    if folder is not None:
+        hub = direction.hub_of(direction.target)
+        is_tied = json.loads(hub.configs.get("config", "{}")).get("tie_word_embeddings")
+        arrays = {
+            "/".join(map(str, path)): _weights.Deferred(
+                x.shape, x.dtype, functools.partial(build, name, x)
+            )
+            for path, (name, x) in slots.items()
+            if not (is_tied and path[0] in direction.target.aliases)
+        }
+        _folders.write(folder, arrays, hub)
+        return folder
     if _weights.is_torch_module(target):
         import torch
 

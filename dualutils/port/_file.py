@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dualutils._core.files import atomic_write
-from dualutils.port._recipes import Piece, WeightMap, Window
+from dualutils.port._recipes import CONFIGS, Hub, Piece, WeightMap, Window
 from dualutils.port._report import Finding, Report, with_shapes
 
 _FORMAT, _VERSION = "dualutils.port", 2
@@ -32,6 +32,7 @@ def write(path: Path, weights: WeightMap, report: Report, accepted: bool) -> Non
             "findings": findings,
         },
         "accepted": accepted,
+        "hub": weights.hub._asdict() | {"stored": list(map(_piece_entry, weights.hub.stored))},
     }
     document = {"format": _FORMAT, "version": _VERSION, "sha256": _checksum(content), **content}
     sections = [
@@ -111,26 +112,27 @@ def _weight_map(document: dict[str, Any]) -> WeightMap:
             raise ValueError(f"a piece reaches outside {found.weight}")
         return found
 
-    pieces = [
-        Piece(
-            tuple(entry["shape"]),
-            window(flax, entry["flax"], entry["shape"]),
-            window(torch, entry["torch"], entry["shape"]),
-            entry.get("shift", 0.0),
-            entry.get("added", False),
-        )
-        for entry in document["pieces"]
+    def piece(entry: dict[str, Any], ours: dict[str, Any]) -> Piece:
+        shape = entry["shape"]
+        windows = window(ours, entry["flax"], shape), window(torch, entry["torch"], shape)
+        return Piece(tuple(shape), *windows, entry.get("shift", 0.0), entry.get("added", False))
+
+    hub = Hub(**document.get("hub", {}))
+    stored = [
+        piece(entry, {entry["flax"]["weight"]: entry})
+        for entry in document.get("hub", {}).get("stored", ())
     ]
     return WeightMap(
         torch_shapes={name: tuple(entry["shape"]) for name, entry in torch.items()},
         flax_shapes={name: tuple(entry["shape"]) for name, entry in flax.items()},
-        pieces=pieces,
+        pieces=[piece(entry, flax) for entry in document["pieces"]],
         aliases={alias: name for name, entry in torch.items() for alias in entry.get("tied", ())},
         zero=flagged(torch, "rest_is_zero"),
         buffers=flagged(torch, "buffer"),
         flax_paths={name: entry.get("path", name.split("/")) for name, entry in flax.items()},
         ignored_torch=flagged(torch, "ignored"),
         ignored_flax=flagged(flax, "ignored"),
+        hub=Hub(hub.prefix, stored, {key: x for key, x in hub.configs.items() if key in CONFIGS}),
     )
 
 

@@ -53,11 +53,12 @@ class Link:
 
         Args:
             source: A torch model, its state dict, a `ModelEMA` or its state, or any dict of arrays
-                by torch name.
+                by torch name. Or a folder or file of safetensors, or a name on the Hugging Face
+                hub, which is read one weight at a time.
             target: An NNX model or `ModelEMA`, which is filled in place. Or a tree, which is only
                 a template: NNX state, Linen variables, a `TrainState` or just the parameters. It
                 may be abstract. Each weight keeps its dtype, device and sharding. None gives dicts
-                of NumPy arrays.
+                of NumPy arrays, and a new folder's path writes them to its `model.safetensors`.
             gradients: The values are gradients. Then `target` may hold only some parameters, and
                 weights that are summed or shifted on the way are treated as derivatives are.
 
@@ -80,9 +81,10 @@ class Link:
 
         Args:
             source: An NNX model or its state, Linen variables, a `TrainState`, a `ModelEMA` or its
-                state, or any tree of arrays like them.
+                state, any tree of arrays like them, or a folder that `to_flax` wrote.
             target: A torch model or `ModelEMA`, which is filled in place, or a state dict, which
-                is only a template. None gives a state dict of NumPy arrays.
+                is only a template. None gives a state dict of NumPy arrays. A new folder's path
+                writes it, and for a model of transformers all that `from_pretrained` needs.
             gradients: As for `to_flax`.
 
         Returns:

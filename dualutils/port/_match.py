@@ -26,7 +26,8 @@ def match(
 ) -> Link:
     """Pair the weights of two models by what they compute, and report where the models differ.
 
-    Neither model is changed. The torch model is run in evaluation mode.
+    Neither model is changed. The torch model is run on the CPU, in evaluation mode and at least
+    float32. Only a few weights are held at a time, but every activation is, so keep inputs small.
 
     Args:
         torch_model: A `torch.nn.Module`, which may be wrapped in DDP or `torch.compile`.
@@ -51,6 +52,7 @@ def match(
     try:
         from dualutils.port._pipeline import pair_models
         from dualutils.port._tracing.flax_model import FlaxModel
+        from dualutils.port._tracing.pretrained import with_storage
         from dualutils.port._tracing.torch_model import TorchModel
     except ModuleNotFoundError as error:
         extra = "torch" if str(error.name).startswith("torch") else "flax"
@@ -60,7 +62,8 @@ def match(
     arrays = [_example(position, x) for position, x in enumerate(inputs)]
     if not arrays and (torch_call is None or flax_call is None):
         raise TypeError("match needs example inputs for the models")
-    return Link(*pair_models(torch, flax, arrays, pairs, ignore))
+    weights, report = pair_models(torch, flax, arrays, pairs, ignore)
+    return Link(with_storage(weights, torch.module), report)
 
 
 def _example(position: int, x: Array) -> Values:

@@ -19,6 +19,7 @@ from dualutils.port._copying import copy
 from dualutils.port._views import Indices, Shape, Values, View, strided
 
 Reader = Callable[[str], Values]
+CONFIGS = ("config", "generation_config")
 _ALIGNMENT = 64  # JAX adopts a host buffer without a copy only if it is aligned so.
 
 
@@ -64,6 +65,17 @@ class Custom(NamedTuple):
     torch: tuple[str, ...]
     forward: Callable[..., Any]
     inverse: Callable[[Any], Any]
+
+
+class Hub(NamedTuple):
+    """How transformers stores the torch model. In `stored`, a file's tensor is the `flax` side."""
+
+    prefix: str = ""  # The base model's name.
+    stored: Sequence[Piece] = ()
+    configs: Mapping[str, str] = {}  # JSON, for those of `CONFIGS` that the model has.
+
+    def by_weight(self) -> dict[str, list[Piece]]:
+        return _group(self.stored, lambda piece: piece.torch.weight)
 
 
 def pair_views(
@@ -215,6 +227,7 @@ class WeightMap:
     ignored_torch: Sequence[str] = ()
     ignored_flax: Sequence[str] = ()
     custom: Mapping[str, Custom] = field(default_factory=dict)
+    hub: Hub = Hub()  # noqa: RUF009 (a pickle that lacks it needs the class's)
 
     @functools.cached_property
     def by_flax(self) -> dict[str, list[Piece]]:

@@ -3,16 +3,24 @@
 import functools
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from dualutils._core.backends import backend_of, framework_of, load_backend
+from dualutils._core.backends import backend_of, framework_of, load_backend, load_hooks
 from dualutils._core.transfers import transfer_of
-from dualutils.port._views import Values
+from dualutils.port._views import Shape, Values
 
 _WRAPPER = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+class Deferred:
+    """An array that is in a file, or yet to be made."""
+
+    def __init__(self, shape: Shape, dtype: Any, read: Callable[[], Any]) -> None:
+        self.shape, self.dtype, self.read = shape, dtype, read
 
 
 def is_torch_module(x: Any) -> bool:
@@ -26,12 +34,7 @@ def is_nnx_module(x: Any) -> bool:
 
 
 def unwrap(model: Any) -> Any:
-    """The model inside DDP, DataParallel and `torch.compile`."""
-    from torch import nn
-
-    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        return unwrap(model.module)
-    return unwrap(model._orig_mod) if "_orig_mod" in model._modules else model
+    return load_hooks("torch", "objects").unwrap(model)
 
 
 def plain_name(name: str) -> str:
@@ -60,6 +63,10 @@ def whole(x: Any) -> Any:
 
 def read(x: Any) -> Values:
     """An array on the host, without a copy where it is there already."""
+    if isinstance(x, Deferred):
+        return np.asarray(x.read())
+    if framework_of(x) == "jax" and [device.platform for device in x.devices()] != ["cpu"]:
+        x = x.copy()  # JAX would keep the host's copy for as long as the weight lives.
     return backend_of(x).to_numpy(whole(x))
 
 
@@ -100,4 +107,7 @@ def place_like(value: Values, like: Any) -> Any:
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         assert sharding is not None
         sharding = None if sharding.mesh.empty else sharding.spec  # The mesh that is now set.
-    return jax.device_put(value, sharding)
+    if sharding is not None and not getattr(sharding, "is_fully_addressable", True):
+        return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+    # Waiting keeps the host from running several weights ahead of the devices.
+    return jax.device_put(value, sharding).block_until_ready()

@@ -40,7 +40,7 @@ def logits(model, tokens):
 
 @dataclasses.dataclass(frozen=True)
 class Style:
-    """All of these compute one function, but for `base`, `angles`, `repeat` and `logits`."""
+    """The settings from `base` on change the function. The others only spell it another way."""
 
     letters: str = "BTDNHF"  # For batch, time, width, heads, head size and the MLP's width.
     axes: int = 0  # Seeds the order of each kernel's axes. 0 leaves them as they are written.
@@ -55,6 +55,7 @@ class Style:
     experts: str | None = None
     shared_expert: bool = False
     base: float = 10_000.0
+    epsilon: float = 1e-6
     angles: str | None = None
     repeat: str = "repeat"
     dtype: str = "float32"
@@ -82,8 +83,8 @@ def _zeros(style, *shape):
     return nnx.Param(jnp.zeros(shape, style.dtype))
 
 
-def _norm(x, scale):
-    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale[...]
+def _norm(x, scale, style):
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + style.epsilon) * scale[...]
 
 
 def _rotate(x, style):
@@ -202,14 +203,16 @@ class Block(nnx.Module):
 
     def __call__(self, x):
         style, heads = self.style, dict(zip("qkv", self.heads, strict=True))
-        q, k, v = map(_apply_fused(self, style.qkv, heads, _norm(x, self.first), 2).get, "qkv")
+        q, k, v = map(
+            _apply_fused(self, style.qkv, heads, _norm(x, self.first, style), 2).get, "qkv"
+        )
         if style.head_norms:
-            q, k = _norm(q, self.q_scale), _norm(k, self.k_scale)
+            q, k = _norm(q, self.q_scale, style), _norm(k, self.k_scale, style)
         q, k = _rotate(q, style), _rotate(k, style)
         if style.repeat == "tile":
             k, v = (jnp.tile(y, (1, 1, heads["q"] // heads["k"], 1)) for y in (k, v))
         x += self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True))
-        return x + self.mlp(_norm(x, self.second))
+        return x + self.mlp(_norm(x, self.second, style))
 
 
 class Decoder(nnx.Module):
@@ -232,7 +235,7 @@ class Decoder(nnx.Module):
             x, _ = jax.lax.scan(lambda x, own: (nnx.merge(graph, own)(x), None), x, state)
         for i in range(0 if style.scanned else self.depth):
             x = getattr(self, f"block_{i}")(x)
-        y = _norm(x, self.last) @ (self.table[...].T if style.tied else self.head[...])
+        y = _norm(x, self.last, style) @ (self.table[...].T if style.tied else self.head[...])
         if style.logits == "masked":
             return jnp.where(np.arange(y.shape[-1]) < self.words, y, -jnp.inf)
         return y[..., : self.words] if style.logits == "cut" else y
