@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 2 examples/parallel_flax.py --api linen --style pmap
 
 One step function serves jit, shard_map and pmap, on any number of devices and processes, and for
-one model they all print the same figures.
+one model they all print the same figures. Started again, each resumes its own run.
 """
 
 import argparse
@@ -85,7 +85,6 @@ def main() -> None:
     arguments = parser.parse_args()
 
     du.distributed.init("jax")
-    rank, processes = du.distributed.rank(), du.distributed.world_size()
     pixels, labels = load_digits(return_X_y=True)
     images = np.float32(pixels / 16)
     apply, params = make_model(arguments.api)
@@ -114,21 +113,23 @@ def main() -> None:
         return accuracy.update(counts, apply(average, images), labels, mask=mask, across=AXIS)
 
     state = parallel.share((params, optimizer.init(params), curriculum.init()))
-    rng, progress = np.random.default_rng(0), du.monitor.Progress()
-    for _ in progress.track(range(arguments.epochs), "epochs", every=5):
-        for parts in rng.permutation(TRAIN_SIZE).reshape(-1, processes, GLOBAL_BATCH // processes):
-            state, loss = train_step(state, (images[parts[rank]], labels[parts[rank]], parts[rank]))
-            progress.update(loss=parallel.one_copy(loss))
+    folder = arguments.output / f"{arguments.api}-{arguments.style}"
+    with du.run.Run(folder, {"state": state}, config=arguments) as run:
+        batches = du.distributed.train_batches(
+            TRAIN_SIZE, GLOBAL_BATCH, start=run.step, epochs=arguments.epochs
+        )
+        for rows, _ in run.steps(batches):
+            run["state"], loss = train_step(run["state"], (images[rows], labels[rows], rows))
+            run.log(loss=parallel.one_copy(loss))
 
-    average, counts = ema_params(state[1]), parallel.share(accuracy.init())
+    average, counts = ema_params(run["state"][1]), parallel.share(accuracy.init())
     for indices, mask in du.distributed.eval_batches(len(labels) - TRAIN_SIZE, GLOBAL_BATCH):
         rows = TRAIN_SIZE + indices
         counts = eval_step((average, counts), (images[rows], labels[rows], mask))
 
     if du.distributed.is_main():
-        scores, last = accuracy.compute(parallel.one_copy(counts)), parallel.one_copy(loss)
+        scores, last = accuracy.compute(parallel.one_copy(counts)), run.meters["loss"].value
         print(f"result: loss {last:.5f} top1 {scores['top1']:.4f} top3 {scores['top3']:.4f}")
-        du.checkpoint.save(arguments.output / "final.safetensors", parallel.one_copy(state))
     du.distributed.shutdown()
 
 

@@ -24,7 +24,7 @@ def _ids(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=_ids)
 @pytest.mark.slow
 def test_code_runs(page, tmp_path, monkeypatch):
-    if page.name in ("flax.md", "run.md", "tour.md") and not at_least("flax", "0.11"):
+    if page.name in ("flax.md", "tour.md") and not at_least("flax", "0.11"):
         pytest.skip("the page uses newer spellings of JAX, Flax and optax")
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(), {"__name__": "__main__"}
@@ -39,15 +39,16 @@ def test_code_runs(page, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_tour_s_torch_loop_resumes_exactly(tmp_path, monkeypatch):
     shared, loop, _ = (block[2] for block in BLOCK.finditer((ROOT / "docs/tour.md").read_text()))
-    whole = shared.replace("1280, 64, 30", "1280, 64, 2") + loop
-    stopped = whole.replace("preemption.requested()", "step == 25")
+    whole = shared.replace("1280, 64, 30", "1280, 64, 8") + loop
+    stopped = whole.replace("run.steps(batches)", "run.steps(batches, total=125)")
     runs = []
     for folder, source in [("whole", whole), ("parts", stopped), ("parts", whole)]:
         (tmp_path / folder).mkdir(exist_ok=True)
         monkeypatch.chdir(tmp_path / folder)
         runs.append({})
         exec(source, runs[-1])
-    assert [run["meter"].count for run in runs] == [40, 25, 15]
+    assert [names["run"].step for names in runs] == [160, 125, 160]
+    assert "Resumed from step_00000125" in Path("runs/torch/log.txt").read_text()
     assert_identical(runs[2]["model"].state_dict(), runs[0]["model"].state_dict())
 
 

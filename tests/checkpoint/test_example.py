@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from dualutils.checkpoint import Manager, load
+from dualutils.monitor import read_scalars
 from support.processes import ROOT, child_environment
 from support.runner import assert_identical
 
@@ -26,7 +27,10 @@ dualutils.torch.ModelEMA.update = update_and_signal
 for command in commands:
     last, name, *sys.argv[1:] = command.split()
     steps = itertools.count(1)
-    runpy.run_path(script, run_name="__main__")
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as stop:
+        assert stop.code == 128 + getattr(signal, name)
 """
 
 
@@ -44,15 +48,16 @@ def run_each(folder, *commands, code):
 
 
 def test_the_example_ends_the_same_after_signals_and_a_kill_in_mid_epoch(tmp_path):
-    run_each(tmp_path, "21 SIGTERM", "2 SIGUSR1 --resume", "21 SIGKILL --resume", code=-9)
-    run_each(tmp_path, "0 none --resume", "0 none --out straight --workers 0", code=0)
-    folder = tmp_path / "outputs/resumable_run"
-    resumed, straight = (load(Manager(run).latest()) for run in (folder, tmp_path / "straight"))
-    assert resumed["step"] == 128
+    run_each(tmp_path, "21 SIGTERM", "2 SIGUSR1", "21 SIGKILL", code=-9)
+    run_each(tmp_path, "0 none", "0 none --out straight --workers 0", code=0)
+    folders = tmp_path / "outputs/resumable_run", tmp_path / "straight"
+    resumed, straight = (load(Manager(folder).latest()) for folder in folders)
+    assert resumed.pop("dualutils.run")["step"] == straight.pop("dualutils.run")["step"] == 128
     assert_identical(resumed, straight)
-    log = (folder / "log.txt").read_text()
+    assert_identical(*map(read_scalars, folders))
+    log = (folders[0] / "log.txt").read_text()
     assert log.count("Resumed from") == 3
-    for step in (21, 23):
-        assert f"Stopping at step {step};" in log
-        assert f"Resumed from outputs/resumable_run/step_000000{step}" in log
-    assert float(log.partition("Epoch 8: held-out accuracy")[2].split()[0]) > 0.85
+    for step, name in ((21, "SIGTERM"), (23, "SIGUSR1")):
+        assert f"Saved step {step}, and stopped on {name}" in log
+        assert f"Resumed from step_000000{step}" in log
+    assert read_scalars(folders[0])["accuracy"][1][-1] > 0.85
