@@ -133,9 +133,9 @@ def _accuracy(
     backend: Backend, batch: Batch, *, ks: tuple[int, ...], single: bool, ignore_index: int | None
 ) -> Array:
     xp, summary = backend.xp, batches.summarize(backend, batch, ignore_index, ("rank", "label"))
-    known = summary.label < count_classes(summary)
-    # A label that is no class gives 0 / 0. Each k has its own count of the samples, since XLA would
-    # multiply by the reciprocal of a shared one, and 41 of 41 would be 0.99999994.
+    known = xp.sign(count_classes(summary) - summary.label)  # 0 makes its sample 0 / 0.
+    # Each k has its own count of the samples, since XLA would multiply by the reciprocal of a
+    # shared one, and 41 of 41 would be 0.99999994.
     rows = xp.stack([_is_within(summary, k) for k in ks] + [known] * len(ks)) / known
     rows = numerics.where_valid(backend, summary.mask, rows, 0.0)
     shape = 2, len(ks), math.prod(known.shape)

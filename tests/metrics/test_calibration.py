@@ -73,9 +73,12 @@ def test_probabilities_are_refused_even_on_a_device(run):
 
 
 def test_a_diverged_model_gives_nan_and_a_bad_label_raises(traced):
+    metric = Calibration()
+    update = traced.compile(metric.update)
+
     def result(row, label):
-        metric, batch = Calibration(), (traced.array([[3.0, 0.0], row]), traced.array([0, label]))
-        return metric.compute(traced(metric.update, metric.init(), *batch))
+        batch = traced.array([[3.0, 0.0], row]), traced.array([0, label])
+        return metric.compute(update(metric.init(), *batch))
 
     for found in (result([NAN, 0], 1), result([INF, 0], 0)):
         assert_scores(found, dict.fromkeys(["ece", "mce", "nll", "brier"], NAN))

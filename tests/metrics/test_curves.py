@@ -150,8 +150,9 @@ def test_labels_on_the_host_are_checked_beside_a_gpu(gpu):
 
 
 def test_a_bad_label_that_cannot_be_seen_gives_nan(traced):
+    area = traced.compile(auroc)
     for label in (NAN, -1, -100):
-        traced.check(traced(auroc, traced.array([1.0, 2, 3]), traced.array([0.0, 1, label])), NAN)
+        traced.check(area(traced.array([1.0, 2, 3]), traced.array([0.0, 1, label])), NAN)
     traced.check(traced(auroc, traced.array(np.eye(3)), traced.array([0, 1, 3])), NAN)
 
 
@@ -255,9 +256,11 @@ def test_streaming_two_logits_and_several_labels(eager):
 
 
 def test_streaming_reports_labels_that_could_not_be_seen(traced):
+    metric, scores = AUROC(), traced.array([1.0, 2, 3])
+    update = traced.compile(metric.update)
+
     def result(labels):
-        metric, batch = AUROC(), (traced.array([1.0, 2, 3]), traced.array(np.float32(labels)))
-        return metric.compute(traced(metric.update, metric.init(), *batch))
+        return metric.compute(update(metric.init(), scores, traced.array(np.float32(labels))))
 
     for label in (NAN, -1, -100):
         with pytest.raises(ValueError, match=r"1 labels were not among.*ignore_index"):

@@ -48,9 +48,11 @@ def test_a_few_tokens_still_count_after_billions():
 
 
 def test_padding_and_probabilities_are_refused(traced):
+    metric = Perplexity()
+    update = traced.compile(metric.update)
+
     def result(logits, labels):
-        metric = Perplexity()
-        return metric.compute(traced(metric.update, metric.init(), logits, traced.array(labels)))
+        return metric.compute(update(metric.init(), logits, traced.array(labels)))
 
     with pytest.raises(ValueError, match=r"1 labels were not among the classes.*ignore_index"):
         result(traced.array(np.zeros((2, 4))), [1, -100])

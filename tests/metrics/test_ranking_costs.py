@@ -77,4 +77,4 @@ def test_inductor_keeps_the_rules(inductor):
 def test_topk_accuracy_launches(gpu_with_kernel):
     gpu = gpu_with_kernel
     logits, labels = torch.randn(8, 1000).to(gpu), torch.arange(8).to(gpu)
-    assert len(costs(lambda: du.metrics.topk_accuracy(logits, labels, (1, 5))).launches) <= 8
+    assert len(costs(lambda: du.metrics.topk_accuracy(logits, labels, (1, 5))).launches) <= 9

@@ -128,7 +128,9 @@ def job(backend):
     items = [
         {"boxes": du.asarray(np.full((i, 4), i), backend=backend), "id": str(i)} for i in indices
     ]
-    found["mixed samples"] = error_of(lambda: dist.gather(items[:2]))
+    found["mixed samples"] = error_of(
+        lambda: dist.gather([{"boxes": x["boxes"]} for x in items[:2]])
+    )
     items = dist.gather_list(items, indices=indices, mask=[rank == 1 or i != 3 for i in indices])
     found["frameworks"] = {type(x["boxes"]) is type(own[0]) for x in items}
     found["boxes"] = [(x["id"], du.to_numpy(x["boxes"]).tolist()) for x in items]
