@@ -120,6 +120,24 @@ def test_a_state_alone_loads_under_new_settings_on_another_backend(
         assert_as_released(sample.go_on(subject), release, name)
 
 
+@pytest.mark.slow
+def test_the_changelog_s_step_upgrades_the_states_that_orbax_holds(tmp_path):
+    import orbax.checkpoint
+
+    names = [name for name in STATES if f"{name}_on_numpy/checkpoint" in files_of("0.2.0")]
+    paths = (extracted("0.2.0", f"{name}_on_numpy", "checkpoint", tmp_path) for name in names)
+    stored = [du.checkpoint.load(path, only=["state"])["state"] for path in paths]
+    with orbax.checkpoint.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "orbax", stored)
+        plain = checkpointer.restore(tmp_path / "orbax")
+    for name, tree in zip(names, plain, strict=True):
+        sample = STATES[name]("numpy")
+        settings, like = sample.new()
+        du.checkpoint.save(tmp_path / "plain", tree)
+        state = du.checkpoint.load(tmp_path / "plain", like=like)
+        assert_as_released(sample.go_on((settings, state)), "0.2.0", f"{name}_on_numpy")
+
+
 def test_a_pooled_regression_loads_whatever_the_number_of_outputs(tmp_path):
     name, metric = "regression_on_numpy", du.metrics.Regression(num_outputs=1)
     path = extracted("0.2.0", name, "checkpoint", tmp_path)
