@@ -1,5 +1,6 @@
 """The kinds of thing that a run saves, and how each is put back."""
 
+import random
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -14,6 +15,8 @@ from dualutils._core.types import Tree
 
 Reader: TypeAlias = Callable[[Tree], Tree]
 """Loads one part of a checkpoint, with the given `like`."""
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Objects(Protocol):
@@ -80,7 +83,7 @@ class Part:
 
     def read(self, reader: Reader) -> Tree:
         """The saved state, checked as far as can be. Nothing changes."""
-        return reader(_without_empty_containers(self.state()))
+        return reader(_without_histories(self.state()))
 
     def write(self, state: Tree) -> None:
         own = trees.flatten(self.value)
@@ -100,11 +103,12 @@ class Part:
             self.value = restored
 
 
-def _without_empty_containers(tree: Tree) -> Tree:
-    """A history starts empty, and so has no pattern to give."""
+def _without_histories(tree: Tree) -> Tree:
+    """What is empty, or a list of plain values, may have grown, and so has no pattern to give."""
     if type(tree) is dict and tree:
-        return {key: _without_empty_containers(child) for key, child in tree.items()}
-    return None if type(tree) in (dict, list) and not tree else tree
+        return {key: _without_histories(child) for key, child in tree.items()}
+    may_grow = type(tree) in (dict, list) and all(isinstance(x, (int, float, str)) for x in tree)
+    return None if may_grow else tree
 
 
 class Stateful(Part):
@@ -168,11 +172,14 @@ class Generator(Part):
     def state(self) -> Tree:
         if isinstance(self.value, np.random.Generator):
             return self.value.bit_generator.state
-        return self.value.get_state()
+        is_python = isinstance(self.value, random.Random)
+        return self.value.getstate() if is_python else self.value.get_state()
 
     def write(self, state: Tree) -> None:
         if isinstance(self.value, np.random.Generator):
             self.value.bit_generator.state = state
+        elif isinstance(self.value, random.Random):
+            self.value.setstate(state)
         else:
             self.value.set_state(state)
 
@@ -183,12 +190,13 @@ def as_part(name: str, value: Any) -> Part:
         return TorchModule(objects().unwrap(value), kind)
     if kind == "optimizer":
         return TorchOptimizer(value)
-    if kind == "generator" or isinstance(value, np.random.Generator):
+    if kind == "generator" or isinstance(value, _GENERATORS):
         return Generator(value)
+    # Its class is asked, as an `Rngs` has an attribute of every name.
+    if _is_nnx(value) and not hasattr(type(value), "load_state_dict"):
+        return Nnx(value, sys.modules["flax.nnx"])
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
         return Stateful(value, kind or ("average" if hasattr(value, "applied") else "object"))
-    if _is_nnx(value):
-        return Nnx(value, sys.modules["flax.nnx"])
     inner = trees.open_node(value) or ((), (), None)
     for key, child in zip(inner[0], inner[1], strict=True):
         if _is_nnx(child) or hasattr(child, "load_state_dict"):

@@ -299,7 +299,9 @@ class Run:
     def _has_loop_ended(self) -> bool:
         return self._loop[1] == self._step - (self._loop[0] or 0)
 
-    def _steps(self, batches: Iterable[_Item], length: int | None, end: int | None) -> Any:
+    def _steps(
+        self, batches: Iterable[_Item], length: int | None, end: int | None
+    ) -> Iterator[_Item]:
         # A DataLoader draws a number as it starts, which a loop that goes on has done already.
         if self._has_loop_ended():
             self._restore_random()

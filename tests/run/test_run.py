@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import nnx
+from flax import linen, nnx
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
@@ -152,31 +152,66 @@ def test_a_link_carries_the_run_to_flax_and_back(tmp_path, rule):
         np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_a_link_serves_linen_s_trees_too(tmp_path):
+    def ours():
+        parts = torch_parts(dropout=0)
+        return {name: parts[name] for name in ("model", "optimizer", "scheduler")}
+
+    def our_step(run, rows):
+        (loss := run["model"](torch.tensor(X[rows])).square().mean()).backward()
+        run["optimizer"].step()
+        run["optimizer"].zero_grad()
+        run["scheduler"].step()
+        return loss
+
+    def their_step(run, rows):
+        objective = jax.value_and_grad(lambda weights: (net.apply(weights, X[rows]) ** 2).mean())
+        loss, gradients = objective(run["model"])
+        updates, run["optimizer"] = ADAM.update(gradients, run["optimizer"])
+        run["model"] = optax.apply_updates(run["model"], updates)
+        return loss
+
+    net = linen.Sequential([linen.Dense(8), linen.tanh, linen.Dense(3)])
+    weights = net.init(jax.random.key(0), X)
+    link = du.port.match(ours()["model"], net, X[:2], variables=weights)
+    train(tmp_path / "straight", ours(), 8, our_step)
+    train(tmp_path / "moved", ours(), 3, our_step)
+    theirs = {"model": weights, "optimizer": ADAM.init(weights)}
+    train(tmp_path / "moved", theirs, 5, their_step, link=link)
+    train(tmp_path / "moved", ours(), 8, our_step, link=link)
+    moved, straight = (jax.tree.leaves(final(tmp_path / x)) for x in ("moved", "straight"))
+    for x, y in zip(moved, straight, strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5)
+
+
 def test_trees_and_generators_come_back(eager, tmp_path):
     def parts():
         return {
             "state": du.ema.EMA().init(eager.array([0.0])),
-            "notes": {"best": 0.0, "history": []},
+            "notes": {"best": 0.0, "history": [], "rates": [1.0]},
+            "python": random.Random(0),
+            "legacy": np.random.RandomState(0),
+            "flax": nnx.Rngs(0),
             "numpy": np.random.default_rng(0),
             "torch": torch.Generator().manual_seed(0),
         }
 
     def draw(run):
-        return [
-            run["numpy"].random(),
-            torch.rand(1, generator=run["torch"]).item(),
-            random.random(),
-        ]
+        sources = random, run["numpy"], run["python"], run["legacy"]
+        arrays = torch.rand(1, generator=run["torch"]), jax.random.uniform(run["flax"]())
+        return [x.random() for x in sources] + [x.item() for x in arrays]
 
     with Run(tmp_path, parts()) as run:
         for _ in run.steps(range(2)):
             run["state"] = run["state"]._replace(average=run["state"].average + 1)
             run["notes"]["history"] += draw(run)
+            run["notes"]["rates"].append(0.5)
     expected, history = draw(run), run["notes"]["history"]
     with Run(tmp_path, fresh := parts()) as run:
         assert [draw(run) for _ in run.steps(range(run.step, 3))] == [expected]
     eager.check(run["state"].average, [2.0])
-    assert fresh["notes"] == {"best": 0.0, "history": history}
+    assert fresh["notes"] == {"best": 0.0, "history": history, "rates": [1.0, 0.5, 0.5]}
 
 
 def test_a_bare_parameter_stays_the_one_that_its_optimiser_moves(tmp_path):
@@ -531,3 +566,23 @@ def test_processes_vote_seldom_and_never_wait_for_the_vote_just_cast(monkeypatch
     assert min(ages) == 1
     assert ages[-1] == gap
     assert 300 < heard[0] <= 300 + 2 * gap
+
+
+@pytest.mark.gpu
+def test_on_cuda_no_step_waits_and_a_resume_is_exact(tmp_path):
+    x = torch.tensor(X, device="cuda")
+    for folder, total in (("straight", 120), ("resumed", 7), ("resumed", 120)):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 8), nn.Dropout()).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        with Run(tmp_path / folder, {"model": model, "optimizer": optimizer}) as run:
+            try:
+                for number in run.steps(range(run.step, total)):
+                    optimizer.zero_grad()
+                    (loss := model(x).square().mean()).backward()
+                    optimizer.step()
+                    run.log(loss=loss)
+                    torch.cuda.set_sync_debug_mode("error" if number < total - 1 else "default")
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    assert_identical(final(tmp_path / "resumed"), final(tmp_path / "straight"))
