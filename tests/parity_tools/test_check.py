@@ -1,8 +1,11 @@
 """`dualutils check`: whole once, then on single utilities with a fault planted in a backend."""
 
 import inspect
+import json
 import re
+import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
@@ -84,13 +87,32 @@ def test_every_array_utility_has_a_case():
     exempt |= {"DINOv2", "GanMetricsInception", "Evaluation", "Statistics", "statistics"}
     # Protocols, what DataParameters.for_run returns, and a call that reads snapshots.
     exempt |= {"Average", "Curriculum", "Metric", "RunParameters", "reconstruct"}
+    exempt |= {"uses_kernel"}
     covered = {case.utility for case in catalogue.all_cases()}
-    for topic in ("ema", "metrics", "curriculum", "imbalance", "tokens", "generative"):
+    for topic in ("ema", "metrics", "curriculum", "imbalance", "tokens", "generative", "logits"):
         module = getattr(du, topic)
         for name in set(module.__all__) - exempt:
             member = getattr(module, name)
             is_result = inspect.isclass(member) and issubclass(member, tuple)
             assert is_result or f"{topic}.{name}" in covered
+
+
+def test_every_utility_has_an_answer_that_is_not_its_own():
+    cases = catalogue.all_cases()
+    answered = {case.utility for case in cases if case.reference is not None}
+    # Two hold other metrics or a user's terms, and three are methods of classes that have one.
+    rest = {"metrics.Collection", "metrics.Summed"}
+    rest |= {"generative.Moments.update", "imbalance.FDS.observe", "imbalance.FDS.apply"}
+    assert {case.utility for case in cases} - answered == rest
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+def test_a_wrong_sign_that_every_backend_shares_fails_in_each_topic():
+    found = json.loads(run_python(Path(__file__).with_name("wrong_signs.py")))
+    assert found.pop("checkpoint")["crashed"]
+    assert len(found) >= 10
+    assert [topic for topic, signs in found.items() if not signs["wrong"]] == []
 
 
 def test_a_planted_value(check, monkeypatch):

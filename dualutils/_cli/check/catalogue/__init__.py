@@ -14,11 +14,12 @@ from dualutils._cli.check.catalogue import (
     metrics,
     tokens,
     tools,
+    worked,
 )
 
 
 def all_cases() -> list[Case]:
-    topics = [core, ema, logits, metrics, curriculum, imbalance, tokens, generative, tools]
+    topics = [core, ema, logits, metrics, curriculum, imbalance, tokens, generative, tools, worked]
     return [case for topic in topics for case in topic.cases(Inputs())]
 
 

@@ -28,7 +28,9 @@ def cases(data: Inputs) -> Iterator[Case]:
 
     yield Case("distributed.gather", gather, (data.normal(8, 2), data.below(6, 8), data.mask(8)))
     tree = {"weight": data.tied(4, 5), "steps": data.below(9, 2)}
-    yield Case("checkpoint.save, load", save_and_load, (tree,), rtol=0, atol=0)
+    yield Case(
+        "checkpoint.save, load", save_and_load, (tree,), reference=lambda x: x, rtol=0, atol=0
+    )
     yield Case("monitor.Meter", meter, tuple(data.normal(6)))
     yield Step("run.step_schedule", du.run.step_schedule(0.5, [2, 4]), (np.arange(6),))
     cosine = du.run.warmup_cosine(0.5, 2, 5, final=0.1)
