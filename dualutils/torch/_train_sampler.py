@@ -6,6 +6,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from traceback import walk_stack
 from typing import Any, NoReturn
 
 import numpy as np
@@ -166,12 +167,23 @@ class _Loader(DataLoader[Any]):
         prefetched = self.num_workers * (self.prefetch_factor or 0)
         vars(self)["batch_sampler"] = _ForAccelerate(self.sampler, prefetched + 1)
         self._step = self.sampler.start
-        self._starts_late, self._is_read_ahead = self._step > 0, False
+        self._starts_late = self._step > 0
+        self._is_read_ahead = self._is_counted_by_lightning = False
 
     def __iter__(self) -> Any:
         self.sampler._require_first_pass()  # Before torch has half made its iterator.
+        return self._from_lightning_s_count() if self._is_counted_by_lightning else self._read()
+
+    def _read(self) -> Iterator[Any]:
         self._step = self.sampler.start
         return map(self._count, super().__iter__())
+
+    def _from_lightning_s_count(self) -> Iterator[Any]:
+        # Lightning loads no state into a loader that `configure_optimizers` has made it ask for.
+        # The fetcher that calls for the first batch always knows the place.
+        callers: Any = (frame.f_locals.get("self") for frame, _ in walk_stack(sys._getframe()))
+        self.sampler.start = next((x.fetched for x in callers if hasattr(x, "fetched")), 0)
+        yield from self._read()
 
     def _count(self, batch: Any) -> Any:
         self._step += 1
@@ -184,6 +196,7 @@ class _Loader(DataLoader[Any]):
         # Lightning asks, which on resuming takes the steps that it has counted off the length.
         # How many of `start` those are is unknown. With no length it reads on, one batch ahead.
         self._is_read_ahead = self._starts_late or not self.sampler._ends
+        self._is_counted_by_lightning = not self._is_read_ahead
         if self._is_read_ahead:
             raise TypeError("the length is not known")
         return self.sampler.start + len(self.sampler)

@@ -84,7 +84,13 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(folder, make, checkpoint=None, **options):
+class Scheduled(Module):
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches == STEPS
+        return super().configure_optimizers()
+
+
+def fit(folder, make, checkpoint=None, kind=Module, **options):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
         folder, "{step}", every_n_train_steps=2, save_top_k=-1, enable_version_counter=False
     )
@@ -96,7 +102,7 @@ def fit(folder, make, checkpoint=None, **options):
         callbacks=[saver],
         enable_progress_bar=False,
     )
-    trainer.fit(module := Module(make), ckpt_path=checkpoint)
+    trainer.fit(module := kind(make), ckpt_path=checkpoint)
     return module, trainer
 
 
@@ -112,6 +118,7 @@ def under_lightning(folder):
         "lightning": fit(folder, from_step)[0].seen,
         "start": resumed(from_step, 2),
         "no start": resumed(lambda _: make_loader(), 2),
+        "scheduled": resumed(from_step, 2, kind=Scheduled),
         "endless": resumed(lambda _: make_loader(epochs=None), 2, max_steps=STEPS),
         "accumulated": resumed(from_step, 4, accumulate_grad_batches=2),
         "lightning again": error_of(lambda: fit(folder, lambda _: make_loader(), max_epochs=2)),
@@ -134,6 +141,13 @@ def under_lightning(folder):
 
     by_epoch = fit(folder, one_epoch, max_epochs=3, reload_dataloaders_every_n_epochs=1)[0]
     assert by_epoch.validated == [3, 6, 9]
+
+    def anew(_trainer):
+        return make_loader(epochs=1)
+
+    trainer = fit(folder, anew)[1]
+    trainer.save_checkpoint(folder / "epoch.ckpt")
+    assert fit(folder, anew, folder / "epoch.ckpt", max_epochs=2)[0].seen == seen["start"][:3]
     return seen | {"by epoch": by_epoch.seen}
 
 
