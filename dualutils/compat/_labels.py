@@ -6,7 +6,7 @@ from dualutils._core.types import Array
 
 
 def as_class_ids(name: str, labels: Array) -> Array:
-    """Float and boolean labels as integers. One that is no whole number is never right."""
+    """Float and boolean labels as integers. One that is no whole number is no class."""
     if labels is None:
         return None
     with du.use_backend("numpy"):

@@ -60,9 +60,9 @@ def test_a_label_between_classes_raises_on_the_host(eager):
         utils.ACC(eager.array(np.eye(2)), eager.array([0, 0.9]))
 
 
-def test_a_traced_label_between_classes_is_wrong(traced):
+def test_a_traced_label_between_classes_gives_nan(traced):
     logits, labels = traced.array([[1.0, 0.0]] * 4), traced.array([0, 0.1, math.nan, 1])
-    traced.check(traced(utils.ACC, logits, labels), 0.25)
+    traced.check(traced(utils.ACC, logits, labels), math.nan)
 
 
 def test_an_average_has_the_original_s_attributes():

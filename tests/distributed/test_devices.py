@@ -83,7 +83,7 @@ def test_batch_metrics_on_global_arrays(style):
         return (
             du.metrics.topk_accuracy(x @ WEIGHTS, labels, (1, 3), mask=mask),
             du.metrics.real_fake_accuracy(x, labels, mask=mask),
-            du.metrics.auroc(x[:, 0], labels, mask=mask),
+            du.metrics.auroc(x[:, 0], labels > 0, mask=mask),
         )
 
     assert_close(run_sharded(style, scores, (), (X, LABELS)), scores((), (X, LABELS)))
