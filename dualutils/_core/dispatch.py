@@ -48,6 +48,7 @@ def dispatch(**arguments: Any) -> tuple[Backend, list[Any]]:
         backend = load_backend(framework)
         if _all_like(backend, values[1:], type(values[0]), backend.device(values[0])):
             return backend, values
+    arguments = {name: _unboxed(value) for name, value in arguments.items()}
     backend, natives = decide(arguments.items())
     if natives:
         # An array on an accelerator leads, and those on the host follow it.
@@ -57,6 +58,14 @@ def dispatch(**arguments: Any) -> tuple[Backend, list[Any]]:
             if not backend.can_follow(array, like):
                 require_device(name, backend.device(array), first, backend.device(like))
     return backend, [_bring(backend, name, value, natives) for name, value in arguments.items()]
+
+
+def _unboxed(value: Any) -> Any:
+    """The array in an NNX variable, which would otherwise pass for host data."""
+    if isinstance(value, head.Linear):
+        return head.Linear(*[_unboxed(x) for x in value])
+    unbox = getattr(type(value), "__jax_array__", None)
+    return unbox(value) if callable(unbox) else value
 
 
 def _all_like(backend: Backend, values: Any, kind: type, device: Any) -> bool:

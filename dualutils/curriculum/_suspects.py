@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 _PRIOR_SHARE = 0.75  # All of it would clear a rare label that the model confidently contradicts.
 _ALWAYS_LISTED = 0.03
-_DEVIATIONS = 2.5
-_TOKEN_DEVIATION = 3.0  # In nats. It gives a short sequence's mean more room.
-_NORMAL_HALF = 1.349  # How many standard deviations the central half of a normal spans.
+_DEVIATIONS = 3.0
+_NORMAL_QUARTILE = 0.6745  # In standard deviations.
 
 
 def look_wrong(
@@ -45,5 +44,13 @@ def find_outliers(margin: NDArray[Any], labels: NDArray[Any]) -> tuple[NDArray[A
     ordered, half = np.sort(margin), len(margin) // 2
     widths = ordered[half:] - ordered[: len(margin) - half]
     usual = np.median(ordered[widths.argmin() :][: half + 1])
-    reach = _DEVIATIONS * np.hypot(widths.min() / _NORMAL_HALF, _TOKEN_DEVIATION / np.sqrt(labels))
+    # A short sequence's mean is noisier. The counts include repeated visits, so only their ratios
+    # are used, and the share of that noise is fitted: by Student's t, which outliers move little.
+    room = np.sqrt(1 + 4.0 ** np.arange(-3, 3)[:, None] * np.median(labels) / labels)
+    gaps, reach = abs(margin - usual), np.inf
+    for _ in range(3):  # Each round leaves out the outliers that widened the last one's spread.
+        spread = np.median((gaps / room)[:, gaps <= reach], axis=1, keepdims=True)
+        deviations = room * spread.clip(1e-6) / _NORMAL_QUARTILE
+        misfit = np.log(deviations) + 2 * np.log1p((gaps / deviations) ** 2 / 3)
+        reach = _DEVIATIONS * deviations[misfit.sum(1).argmin()]
     return margin < np.minimum(usual - reach, 0), margin > np.maximum(usual + reach, 0)

@@ -54,9 +54,16 @@ def test_it_lists_garbled_and_repeated_text_and_no_clean_document(run, layout):
     verdict = one_epoch(layout, run.compile(record), run.array)
     assert (verdict["margin"][11:] < 0).mean() > 0.9
     assert sorted(verdict["suspects"]) == list(range(10))
-    assert (LABELS[36] == 118).mean() > 0.8  # The model itself fell into a loop here.
-    assert verdict["too_easy"].tolist() == [10, 36]
+    assert ((LABELS[[36, 29]] == 118).mean(1) > 0.25).all()  # The model itself fell into a loop.
+    assert verdict["too_easy"].tolist() == [10, 36, 29]
     assert_close(verdict, one_epoch("padded"))
+
+
+def test_seeing_the_same_documents_again_changes_nothing():
+    once = state = record(AUDIT.init(), LOGITS, LABELS, np.arange(100))
+    for _ in range(30):
+        state = AUDIT.merge(state, once)
+    assert_close(AUDIT.compute(state), AUDIT.compute(once))
 
 
 def test_four_in_ten_masks_may_be_wrong():

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from flax import nnx
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -195,6 +196,15 @@ def test_half_precision_on_jax():
     assert [x.dtype for x in ours] == ["bfloat16"] * 3
     ours, plain = [np.array(error(du.convert(x, "torch"), exact[1:])) for x in (ours, plain)]
     assert (ours <= 1.25 * plain).all()
+
+
+@pytest.mark.slow
+def test_a_flax_layer_s_variables_are_arrays():
+    layer, hidden = nnx.Linear(WIDTH, CLASSES, rngs=nnx.Rngs(0)), np.float32(LAYER[0])
+    ours = nnx.jit(nnx.value_and_grad(lambda x: our_loss(Linear(hidden, x.kernel.T, x.bias))))
+    plain = nnx.jit(nnx.value_and_grad(lambda x: our_loss(x(hidden))))
+    assert_close(*[jax.tree.leaves(step(layer)) for step in (ours, plain)])
+    assert isinstance(du.metrics.topk(layer.bias, 1)[0], jax.Array)
 
 
 def of_the_summary(head):
