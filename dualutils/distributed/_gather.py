@@ -170,7 +170,7 @@ def _find_spanning(leaves: dict[str, Any]) -> list[str]:
         if not is_array(x):
             raise TypeError(
                 f"{name} must be an array, got {type(x).__name__}. Lists are containers here, "
-                "so pass a list of numbers through numpy.asarray"
+                "so pass a list of numbers through numpy.asarray; for other items, use gather_list"
             )
     spanning = sorted(name for name, x in leaves.items() if transfers.transfer_of(x).is_global(x))
     if 0 < len(spanning) < len(leaves) and any(name in leaves for name in _SELECTORS):

@@ -48,7 +48,7 @@ def curves(
     logs = {label: du.monitor.read_scalars(path) for label, path in _by_label(runs).items()}
     names = _choose(names, logs, _MOST_PANELS if ax is None else 1)
     panels = [ax] if ax is not None else _new_panels(len(names))
-    lines = {}
+    lines: dict[str, Any] = {}
     for panel, name in zip(panels, names, strict=True):
         for (label, log), style in zip(logs.items(), _STYLES, strict=False):
             if name in log:

@@ -111,7 +111,7 @@ def _metrics() -> dict[str, _Example]:
         (metrics.AUROC(), "auroc", ([0.1, 0.4, 0.5, 0.9, 0.8], binary[1]), 5 / 6),
         (metrics.Regression(), "mae mse r2 pearson", pairs, [2, 14 / 3, -6, 1 / 28**0.5]),
     ]
-    return {
+    calls: dict[str, _Example] = {
         "topk": (partial(metrics.topk, k=2), ([2.0, -9, 7],), [[7, 2], [2, 0]]),
         "topk_correct": (partial(metrics.topk_correct, k=2), batch, [1, 1, 1, 0]),
         "topk_accuracy": (partial(metrics.topk_accuracy, k=2), batch, 3 / 4),
@@ -119,7 +119,10 @@ def _metrics() -> dict[str, _Example]:
         "auroc": (metrics.auroc, binary, 4.5 / 6),
         "average_precision": (metrics.average_precision, binary, (1 / 1 + 2 / 4) / 2),
         "fit_temperature": (metrics.fit_temperature, ([[2.0, 0]] * 4, [0, 0, 0, 1]), 2 / np.log(3)),
-    } | {type(m).__name__: (partial(streamed, m, keys), x, y) for m, keys, x, y in streams}
+    }
+    for metric, keys, arguments, answer in streams:
+        calls[type(metric).__name__] = partial(streamed, metric, keys), arguments, answer
+    return calls
 
 
 def _curriculum() -> dict[str, _Example]:
@@ -150,8 +153,8 @@ def _imbalance() -> dict[str, _Example]:
             state = fds.end_epoch(fds.observe(state, features + shift, labels))
         return fds.apply(state, features[3:4], labels[3:4])
 
-    def errors(*arrays: Array) -> Tree:
-        found = imbalance.shot_metrics(*arrays, edges)["all"]
+    def errors(predictions: Array, targets: Array, labels: Array) -> Tree:
+        found = imbalance.shot_metrics(predictions, targets, labels, edges)["all"]
         return found["mae"], found["mse"], found["gmean"]
 
     labels, pairs = [0.5, 1.5, 1.5, 1.5], ([1.5, 5.5], [0.5, 1.5])
