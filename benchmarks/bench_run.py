@@ -16,7 +16,7 @@ import numpy as np
 import dualutils as du
 from harness import Call, Row, measure, place
 
-STEPS = 500  # In each timed call, so that it includes the reports, which come every 50.
+STEPS = 2000  # In each timed call, so that it includes the writing, which is done in batches.
 BUDGET = 50e-6
 
 
@@ -68,7 +68,7 @@ def seconds_per_step(backend: str, device: str, folder: str) -> dict[str, float]
 
         calls = {"run": in_run, "bare": lambda: bare(False), "asking": lambda: bare(True)}
         # Every rank must make the same calls, so the repeats are fixed, not timed.
-        return {name: x / STEPS for name, x in measure(calls, seconds=0, rounds=9).items()}
+        return {name: x / STEPS for name, x in measure(calls, seconds=0, rounds=5).items()}
 
 
 def time_one_rank(backend: str, device: str, folder: str) -> None:

@@ -24,7 +24,7 @@ from dualutils.monitor._scalars import Scalar, finish_reading, has_arrived, star
 _FILE_NAME = "scalars.jsonl"
 _HEADER = b'{"dualutils.scalars": 1}'
 _FLUSH_SECONDS = 1.0
-_COLLECT_SECONDS = 0.01  # The lines of very short steps cost less in a batch.
+_COLLECT_SECONDS = 0.1  # The lines of very short steps cost less in a batch.
 
 _quoted = functools.lru_cache(1024)(json.dumps)
 

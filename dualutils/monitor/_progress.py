@@ -61,6 +61,7 @@ class Progress:
         every: int = 50,
         total: int | None = None,
         start: int = 0,
+        min_seconds: float = 0.0,
     ) -> Iterator[_Item]:
         """Yield the items, and report after the first, every `every`th and the last.
 
@@ -75,6 +76,7 @@ class Progress:
             every: The number of items between reports, over which the pace is averaged.
             total: The number of items, which gives an ETA to an iterable that has no length.
             start: How many of the `total` were done before, as in a run that has resumed.
+            min_seconds: Leave out a report that would come this soon after another.
 
         Returns:
             An iterator of the same items.
@@ -87,7 +89,11 @@ class Progress:
             total = validation.integer("total", total, minimum=0)
         elif (left := length(iterable)) is not None:
             total = start + left
-        return self._track(iterable, description, validation.integer("every", every), total, start)
+        every, pause = (
+            validation.integer("every", every),
+            validation.number("min_seconds", min_seconds, 0),
+        )
+        return self._track(iterable, description, every, total, start, pause)
 
     def state_dict(self) -> dict[str, Any]:
         """The meters, for a checkpoint."""
@@ -132,14 +138,20 @@ class Progress:
         return _spaced(*[f"{name} {meter}" for name, meter in self.meters.items()])
 
     def _track(
-        self, iterable: Iterable[_Item], description: str, every: int, total: int | None, start: int
+        self,
+        iterable: Iterable[_Item],
+        description: str,
+        every: int,
+        total: int | None,
+        start: int,
+        pause: float,
     ) -> Iterator[_Item]:
         if not du.distributed.is_main():
             yield from iterable
             return
         logger = get_logger()
         bar = progress_bar(description, total, unit="it", start=start) if is_live() else None
-        pace = Pace(total, every, start)
+        pace, quiet_until = Pace(total, every, start), 0.0
 
         def report(meters: str, time: str, step: float, data: float, last: bool = False) -> None:
             details = _spaced(meters, _costs(step, data) if pace.done > start else "")
@@ -155,6 +167,7 @@ class Progress:
                 yield item
                 done = pace.done + 1
                 due = (done == start + 1 or done % every == 0) and done != total
+                due = due and (not pause or pace.elapsed() >= quiet_until)
                 # Reading the meters waits for the device, and that wait belongs to the step.
                 meters = str(self) if due else ""
                 pace.stepped()
@@ -163,6 +176,7 @@ class Progress:
                 if due:
                     eta = "" if total is None else f"eta {pace.eta()}"
                     report(meters, eta, pace.step_time.window_mean, pace.data_time.window_mean)
+                    quiet_until = pause and pace.elapsed() + pause
             meters, elapsed = str(self), pace.elapsed()
             step = elapsed / (pace.done - start or 1)
             report(meters, f"took {clock(elapsed)}", step, pace.data_time.mean, last=True)

@@ -51,8 +51,8 @@ class Run:
             is kept as well.
         config: The settings, for `config.json`. Those that differ from the stored ones are logged.
         link: A `port.Link`, with which a checkpoint of the other framework resumes.
-        report_every: Steps between lines of progress. TensorBoard gets a value that is logged at
-            every step only this often.
+        report_every: Steps between lines of progress, of which there is at most one a second.
+            TensorBoard gets a value that is logged at every step only this often.
 
     Attributes:
         directory: The run's folder.
@@ -308,10 +308,14 @@ class Run:
         items = itertools.islice(batches, None if end is None else end - self._step)
         self._restore_random()
         self._loop, self._is_resuming = [self._step, length], False
-        every = self._report_every
         try:
-            tracked = self._then_flush(items)
-            for item in self._meters.track(tracked, every=every, total=end, start=self._step):
+            for item in self._meters.track(
+                self._then_flush(items),
+                every=self._report_every,
+                total=end,
+                start=self._step,
+                min_seconds=1,
+            ):
                 self._in_step, self._has_worked = True, False
                 self._updates.begin_step()
                 yield item

@@ -70,6 +70,16 @@ def test_lines_give_the_eta_and_tell_data_time_from_step_time(clock, capsys):
     ]
 
 
+def test_a_resumed_loop_counts_on_and_short_steps_report_less_often(clock, capsys):
+    for _ in Progress().track(range(8), every=2, start=100, min_seconds=3):
+        clock.now += 1
+    assert [line.split("  step")[0] for line in messages(capsys.readouterr().err)] == [
+        "[101/108]  eta 0:00:07",
+        "[104/108]  eta 0:00:04",
+        "[108/108]  took 0:00:08",
+    ]
+
+
 def test_loaders_that_are_empty_or_have_no_length(clock, capsys):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
