@@ -119,6 +119,11 @@ def misfit(folder, *_):
         pass
 
 
+def intrude(folder, *_):
+    with du.run.Run(folder, {}):
+        pass
+
+
 def in_process(job, variables, *arguments):
     os.environ.update({name: str(value) for name, value in variables.items()})
     os.dup2(os.open(ROOT / f"errors-{os.getpid()}", os.O_WRONLY | os.O_CREAT), 2)
@@ -189,7 +194,7 @@ if __name__ == "__main__":
     report = {"straight": attempt(ROOT / "straight", size)}
 
     def second_job():
-        report["second job"] = attempt(folder, size)
+        report["second job"] = attempt(folder, size, job=intrude)
 
     report["SIGTERM"] = attempt(folder, size, signal.SIGTERM, meanwhile=second_job)
     # The scalars fit until the next save, and the checkpoint does not.
