@@ -59,7 +59,6 @@ def generate(folder: Path, layers: int, width: int) -> int:
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"metadata": {}, "weight_map": index})
     )
-    os.sync()
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
@@ -172,6 +171,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         size, results = generate(Path(folder, "hub"), arguments.layers, arguments.width), {}
+        os.sync()
         for step in (match, plain_copy, file_to_flax_model, file_to_flax_file, flax_file_to_file):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 results[step.__name__] = pool.submit(step, Path(folder)).result()

@@ -80,7 +80,7 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     slots = dict(sorted(slots.items(), key=lambda slot: direction.sources_of(slot[1][0])))
     most = max(len(direction.sources_of(name)) for name in templates)
 
-    @functools.lru_cache(most if direction.source.framework == "Flax" else 1)
+    @functools.lru_cache(most if direction.source.framework == "Flax" else 0)
     def read(name: str) -> Values:
         return _weights.read(given[name])
 

@@ -25,23 +25,11 @@ def copy(target: Values, source: Values) -> None:
     if is_transpose:
         order.insert(0, order.pop(order.index(inner)))
     target, source = target.transpose(order), source.transpose(order)
-    function, share = _copy_in_strips if is_transpose else _assign, -(-len(target) // _THREADS)
-    parts = [slice(start, start + share) for start in range(share, len(target), share)]
-    # NumPy releases the GIL while it copies.
-    others = [_pool(os.getpid()).submit(function, target[part], source[part]) for part in parts]
-    function(target[:share], source[:share])
-    for other in others:
-        other.result()
-
-
-@functools.cache
-def _pool(_process: int) -> ThreadPoolExecutor:
-    """One for each process, since a forked child inherits no threads."""
-    return ThreadPoolExecutor(_THREADS, "dualutils.port")
-
-
-def _assign(target: Values, source: Values) -> None:
-    target[...] = source
+    share = -(-len(target) // _THREADS)
+    parts = [slice(start, start + share) for start in range(0, len(target), share)]
+    function = _copy_in_strips if is_transpose else functools.partial(np.copyto, casting="unsafe")
+    with ThreadPoolExecutor(_THREADS) as pool:  # NumPy releases the GIL while it copies.
+        list(pool.map(lambda part: function(target[part], source[part]), parts))
 
 
 def _copy_in_strips(target: Values, source: Values) -> None:

@@ -35,11 +35,8 @@ def write(path: Path, weights: WeightMap, report: Report, accepted: bool) -> Non
         "hub": weights.hub._asdict() | {"stored": list(map(_piece_entry, weights.hub.stored))},
     }
     document = {"format": _FORMAT, "version": _VERSION, "sha256": _checksum(content), **content}
-    sections = [
-        f" {json.dumps(key)}: {_one_entry_a_line(value)}" for key, value in document.items()
-    ]
     with atomic_write(path) as file:
-        file.write(("{\n" + ",\n".join(sections) + "\n}\n").encode())
+        file.write(json.dumps(document, indent=1).encode())
 
 
 def read(path: Path) -> tuple[WeightMap, Report, bool]:
@@ -150,15 +147,3 @@ def _number(x: float) -> float | str:
 
 def _checksum(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def _one_entry_a_line(value: Any) -> str:
-    if isinstance(value, dict):
-        return (
-            "{\n"
-            + ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in value.items())
-            + "\n }"
-        )
-    if isinstance(value, list):
-        return "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]"
-    return json.dumps(value)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,11 @@ def _join(pieces: list[Piece], parts: Mapping[str, Deferred], shape: Shape, dtyp
     return to_torch(pieces, np.empty(shape, dtype), lambda key: parts[key].read(), linear=False)
 
 
+def _as_stored(value: Values, pieces: list[Piece]) -> Iterator[memoryview]:
+    for part in [piece.torch.on(value, piece.shape) for piece in pieces] or [value]:
+        yield part.ravel().view(np.uint8).data
+
+
 def write(path: StrPath, arrays: Mapping[str, Deferred], hub: Hub) -> None:
     """Write `model.safetensors` and the configs. Every process gathers, and the first writes."""
     folder, stored, is_writer = as_path("target", path), hub.by_weight(), distributed.rank() == 0
@@ -69,13 +75,14 @@ def write(path: StrPath, arrays: Mapping[str, Deferred], hub: Hub) -> None:
             table[key] = {"dtype": code, "shape": shape, "data_offsets": offsets}
     header = json.dumps(table).encode()
     header += b" " * (-len(header) % 8)
-    nowhere = partial(open, os.devnull, "wb")
-    with atomic_write(folder / "model.safetensors") if is_writer else nowhere() as file:
+    with (
+        atomic_write(folder / "model.safetensors")
+        if is_writer
+        else Path(os.devnull).open("wb") as file
+    ):
         file.write(len(header).to_bytes(8, "little") + header)
         for name, x in arrays.items():
-            value = x.read()
-            for part in [p.torch.on(value, p.shape) for p in stored.get(name, ())] or [value]:
-                file.write(part.ravel().view(np.uint8).data)
+            file.writelines(_as_stored(x.read(), stored.get(name, [])))
         dtype = max(arrays.values(), key=lambda x: math.prod(x.shape)).dtype.name
         for name, text in hub.configs.items() if is_writer else ():
             config = json.loads(text) | ({"dtype": dtype} if name == "config" else {})

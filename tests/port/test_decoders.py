@@ -1,15 +1,28 @@
 """Language models: transformers' own against the ways in which people write them in Flax."""
 
 import copy
+import cProfile
+import pstats
 import random
 import string
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 
 import dualutils as du
-from port.models import randomise, run_flax
+from port.models import (
+    FlaxNet,
+    TorchNet,
+    assert_faithful,
+    linear,
+    normal,
+    param,
+    randomise,
+    run_flax,
+)
 
 decoders = pytest.importorskip("port.decoders")
 TOKENS, torch_decoder, flax_decoder = decoders.TOKENS, decoders.torch_decoder, decoders.flax_decoder
@@ -55,7 +68,7 @@ def test_one_function_written_in_many_ways(seed, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "qkv"), [("llama", "qkv"), ("phi3", "q k v"), ("phi3", "qkv"), ("qwen3", "q kv")]
+    ("family", "qkv"), [("llama", "qkv"), ("phi3", "q k v"), ("phi3", "kvq"), ("qwen3", "q kv")]
 )
 def test_fused_grouped_heads_that_rotate_neighbours(family, qkv, tmp_path):
     style = {"qkv": qkv, "pairs": "neighbours", "head_norms": family == "qwen3"}
@@ -87,6 +100,20 @@ def test_a_shared_expert_and_experts_that_get_no_token(hidden, tmp_path):
     _assert_ports(net, tmp_path, TOKENS[:1, :4], experts="einsum", shared_expert=True, mlp="u g")
 
 
+class _ByKeyHead(torch.nn.Linear):
+    """Holds each key head beside its queries and values, as Falcon and InternLM do."""
+
+    def forward(self, x):
+        parts = super().forward(x).unflatten(-1, (2, -1)).split([16, 8, 8], -1)
+        return torch.cat([part.flatten(-2) for part in parts], -1)
+
+
+def test_a_projection_that_is_fused_by_key_head(tmp_path):
+    net = torch_decoder("phi3", num_hidden_layers=1)
+    net.model.layers[0].self_attn.qkv_proj = _ByKeyHead(32, 64, bias=False)
+    _assert_ports(net, tmp_path, pairs="neighbours")
+
+
 class _ExpertModules(torch.nn.Module):
     """A module for each expert, as transformers had before version 5, and most other code has."""
 
@@ -112,6 +139,25 @@ def test_a_torch_module_for_each_expert(experts, tmp_path):
     for layer in net.model.layers:
         layer.mlp.experts = _ExpertModules()
     _assert_ports(net, tmp_path, experts=experts, mlp="gu")
+
+
+def test_square_interleaved_experts_with_biases():
+    def forward(m, x):
+        scores, chosen = jax.lax.top_k(m.router(x), 2)
+        dense = (jax.nn.one_hot(chosen, 4) * jax.nn.softmax(scores)[..., None]).sum(-2)
+        gate = (jnp.einsum("btd,edf->btef", x, m.g[...]) + m.g_bias[...]).clip(max=7)
+        up = (jnp.einsum("btd,edf->btef", x, m.u[...]) + m.u_bias[...]).clip(-7, 7)
+        y = jnp.einsum("btef,efd->bted", (up + 1) * gate * jax.nn.sigmoid(1.702 * gate), m.d[...])
+        return jnp.einsum("bted,bte->btd", y + m.d_bias[...], dense)
+
+    sizes = {"intermediate_size": 32, "num_local_experts": 4, "num_experts_per_tok": 2}
+    net = TorchNet(
+        lambda m, x: m.mlp(x)[0], mlp=torch_decoder("gpt_oss", **sizes).model.layers[0].mlp
+    )
+    stacks = {name: param(4, 32, 32) for name in "gud"} | {
+        f"{name}_bias": param(4, 32) for name in "gud"
+    }
+    assert_faithful(net, FlaxNet(forward, router=linear(32, 4), **stacks), normal(2, 5, 32))
 
 
 def test_a_fault_in_a_mixture_gets_no_false_advice():
@@ -181,7 +227,7 @@ LLAMA3 = _scaled(
         (_scaled("linear"), {}, "are 8 to 8 times torch's. Scale them"),
         (LLAMA3, {"dtype": "bfloat16"}, "are 1 to 8 times torch's. Scale them"),
         ({}, {"angles": "neighbours"}, "rotates halves, but its angles"),
-        ({}, {"pairs": "neighbours", "angles": "halves"}, "Double them with jnp.repeat."),
+        ({}, {"pairs": "neighbours", "angles": "halves"}, "Double them by jnp.repeat."),
         ({}, {"repeat": "tile"}, "Use jnp.repeat for that, not jnp.tile"),
         ({"num_attention_heads": 8}, {"repeat": "tile", "qkv": "qkv"}, "not jnp.tile"),
         ({}, {"padding": 14, "logits": "whole"}, "Cut the padded logits with [..., :50]"),
@@ -193,6 +239,23 @@ def test_the_usual_mistakes_are_named(in_torch, style, words):
     assert not report.unmatched_torch + report.unmatched_flax, report
     assert len(report.findings) == 1, report
     assert words in report.findings[0].cause
+
+
+def test_inside_inference_mode():
+    net = torch_decoder(num_hidden_layers=1)
+    with torch.inference_mode():
+        assert _match(net, flax_decoder(net)).report.ok
+
+
+def test_the_work_grows_no_faster_than_the_model():
+    calls = []
+    for depth in (1, 2, 8):  # The first one compiles.
+        net = torch_decoder(num_hidden_layers=depth)
+        flax_net = flax_decoder(net, pairs="neighbours", qkv="v k q", scanned=True)
+        with cProfile.Profile() as profile:
+            assert _match(net, flax_net).report.ok
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[2] < 4 * calls[1]
 
 
 def test_frequencies_that_a_cast_has_rounded_are_named():

@@ -1,9 +1,9 @@
 """Hub folders into sharded models, and back."""
 
 import json
+import runpy
 import shutil
-import subprocess
-import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -13,9 +13,13 @@ import safetensors.torch
 import torch
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from torch import nn
 
 import dualutils as du
-from port.models import jit, run_flax
+from port import ranks
+from port.models import FlaxNet, TorchNet, jit, run_flax
+from support.processes import run_ranks
+from support.versions import needs
 
 transformers = pytest.importorskip("transformers")
 decoders = pytest.importorskip("port.decoders")
@@ -95,6 +99,43 @@ def test_from_file_to_file_and_back(link, net, saved, tmp_path):
         link.to_flax(saved, saved)
 
 
+def test_on_two_processes(saved, tmp_path):
+    results = run_ranks(ranks.there_and_back, "jax", 2, SAMPLE, saved, tmp_path)
+    files = ["config.json", "generation_config.json", "model.safetensors"]
+    assert results == [((64, 16), files)] * 2
+    written, original = du.checkpoint.load(tmp_path), du.checkpoint.load(saved)
+    torch.testing.assert_close(written, original, rtol=0, atol=0)
+
+
+@needs("flax", "0.12", "weights that shard themselves")
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+def test_a_model_that_says_how_it_is_sharded(axes, tmp_path):
+    rows = PartitionSpec("data", None, None)
+    placed = {"out_sharding": rows} if axes == "Explicit" else {}
+
+    def forward(m, tokens):
+        return m.b(jax.nn.tanh(m.a(m.table[...].at[tokens].get(**placed))), **placed)
+
+    def build():
+        def dense(*sizes, spec):
+            init = nnx.with_partitioning(nnx.initializers.zeros, spec)
+            return nnx.Linear(*sizes, kernel_init=init, rngs=nnx.Rngs(0))
+
+        a, b = dense(8, 16, spec=(None, "model")), dense(16, 8, spec=("model", None))
+        return FlaxNet(forward, table=nnx.Param(jax.numpy.zeros((50, 8))), a=a, b=b)
+
+    layers = {"table": nn.Embedding(50, 8), "a": nn.Linear(8, 16), "b": nn.Linear(16, 8)}
+    net = TorchNet(lambda m, x: m.b(m.a(m.table(x)).tanh()), **layers)
+    du.checkpoint.save(tmp_path / "net.safetensors", net.state_dict())
+    kinds = (getattr(jax.sharding.AxisType, axes),) * 2
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), axis_types=kinds)):
+        flax_net = nnx.eval_shape(build)
+        du.port.match(net, flax_net, TOKENS).to_flax(tmp_path, flax_net)
+        actual = flax_net(jax.numpy.asarray(TOKENS))
+    assert flax_net.a.kernel[...].addressable_data(0).shape == (8, 8)
+    np.testing.assert_allclose(actual, net(torch.tensor(TOKENS)).detach(), atol=1e-5)
+
+
 def test_a_folder_with_the_model_s_own_names_and_no_prefix(link, net, tmp_path):
     state = {k.removeprefix("model."): x.clone() for k, x in net.state_dict().items()}
     state["layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)
@@ -154,12 +195,30 @@ def test_a_real_model_s_twin_writes_the_same_text():
     assert "Paris" in tokenizer.decode(tokens[0, start:])
 
 
-def test_memory_in_the_small_form_of_the_benchmark(tmp_path):
-    script = Path(__file__).parents[2] / "benchmarks" / "large_port.py"
-    command = [sys.executable, script, "--layers=16", "--width=1024", f"--folder={tmp_path}"]
-    output = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert output.returncode == 0, output.stderr
-    copies = {row.split()[1]: float(row.split()[-2]) for row in output.stdout.splitlines()[3:]}
-    assert max(copies["file_to_flax_file"], copies["flax_file_to_file"]) < 0.3, copies
-    assert copies["file_to_flax_model"] < 1.3, copies
-    assert copies["match"] < 1, copies
+def _peak(call, *arguments, **settings):
+    tracemalloc.start()
+    try:
+        return call(*arguments, **settings), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_in_a_small_form_of_the_benchmark(tmp_path, capsys):
+    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "large_port.py"))
+    sizes, peaks = [], []
+    for layers in (1, 5):
+        hub = tmp_path / f"hub{layers}"
+        sizes.append(benchmark["generate"](hub, layers, 1024))
+        models = load_model(hub), benchmark["abstract_llama"](hub)
+        link, peak = _peak(du.port.match, *models, TOKENS[:1, :3], torch_call=decoders.logits)
+        assert link.report.ok, link.report
+        peaks.append(peak)
+    assert "Matching: 100%" in capsys.readouterr().err
+    largest = 8000 * 1024 * 4
+    assert peaks[1] < 5 * largest
+    assert peaks[1] - peaks[0] < 0.3 * (sizes[1] - sizes[0])  # Only activations add up.
+    assert _peak(link.to_flax, hub, tmp_path / "flax")[1] < 0.3 * sizes[1]
+    assert _peak(link.to_torch, tmp_path / "flax", tmp_path / "back")[1] < 0.3 * sizes[1]
+    written, original = (du.checkpoint.load(folder) for folder in (tmp_path / "back", hub))
+    assert all(torch.equal(written[name], x) for name, x in original.items())
+    shutil.rmtree(tmp_path)

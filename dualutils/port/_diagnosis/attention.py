@@ -74,8 +74,8 @@ def _rotary(stretch: Stretch) -> str | None:
     before = [np.abs(y) for y in stretch.flax.activations.values() if y.shape == turned.shape]
     pairs_halves = any(np.array_equal(np.roll(y, half, -1), turned) for y in before)
     if len(row) == 2 * half and pairs_halves != np.array_equal(row[:half], row[half:]):
-        ours, fix = ("halves", "concatenate") if pairs_halves else ("neighbours", "repeat")
-        return f"Flax rotates {ours}, but its angles are not paired so. Double them with jnp.{fix}."
+        pairs, fix = ("halves", "concatenate") if pairs_halves else ("neighbours", "repeat")
+        return f"Flax rotates {pairs}, but its angles are not paired so. Double them by jnp.{fix}."
     if np.abs(flax / torch - 1).max() > 1e-4 and stretch.tolerance == TOLERANCE:
         return "The rotary frequencies differ by a rounding. Load with dtype=; a cast rounds them."
     return None

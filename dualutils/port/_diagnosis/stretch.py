@@ -24,9 +24,8 @@ class Side:
         """The floating-point values that flow in and through, in order."""
         nodes = {*self.nodes, *(x for node in self.nodes for x in node.inputs)}
         values = {n: self.value(n) for n in sorted(nodes, key=lambda n: n.index) if n.is_activation}
-        return {
-            n: x for n, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"
-        }
+        arrays = {n: x for n, x in values.items() if isinstance(x, np.ndarray)}
+        return {n: x for n, x in arrays.items() if x.dtype.kind == "f" and x.size}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Differences that outputs in evaluation mode do not show: modes, momenta, and what cannot move."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from torch import nn
@@ -11,22 +12,14 @@ from dualutils.port._report import Finding
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.torch_model import TorchModel
 
-_RANDOM_OPS = (
-    "random_bits",
-    "bernoulli",
-    "native_dropout",
-    "rand",
-    "randn",
-    "rand_like",
-    "randn_like",
-)
+_RANDOM_OP = re.compile(r"random_bits|bernoulli|native_dropout|randn?(_like)?")
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 def randomness(stretch: Stretch) -> Iterator[Cause]:
     fixes = {"Flax": "deterministic=True", "torch": "training=self.training"}
     for (name, fix), side in zip(fixes.items(), (stretch.flax, stretch.torch), strict=True):
-        if stretch.differs and any(node.op in _RANDOM_OPS for node in side.nodes):
+        if stretch.differs and any(_RANDOM_OP.fullmatch(node.op) for node in side.nodes):
             yield Cause(
                 f"Before this, {name} draws random numbers, as dropout does in training mode. "
                 f"Pass {fix} there, or return a value that comes before the draw."

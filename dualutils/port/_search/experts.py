@@ -27,10 +27,11 @@ def find_banks(graph: Graph) -> dict[Site, list[Bank]]:
         if is_choice and node.sources.bit_count() == 1:
             choices.setdefault(graph.sites[node.sources.bit_length() - 1], node)
     found, before = {}, set[Node]()
-    for (router, choice), after in zip(choices.items(), [*choices.values(), None][1:], strict=True):
+    ends = [*(node.index for node in choices.values()), len(graph.nodes)]
+    for (router, choice), end in zip(choices.items(), ends[1:], strict=True):
         before.update(ancestors([choice], before))
         scores, weighed = {router.output}, []
-        for node in graph.nodes[router.output.index + 1 : after and after.index]:
+        for node in graph.nodes[router.output.index + 1 : end]:
             if not scores.isdisjoint(node.inputs):
                 data = [x for x in node.inputs if not re.match(r"new_|.*_like", x.op)]
                 if scores.issuperset(x for x in data if x.is_activation):

@@ -57,13 +57,12 @@ def _joins(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_
 
 
 def _by_head(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_Segment]]]:
-    """One of the parts of a torch layer whose outputs are `(heads, parts, size)`."""
-    for call in calls:
-        count, rest = divmod(call.shape[-1], width)
-        for heads in _head_counts(width)[1:] if count > 1 and not rest else ():
-            columns = np.arange(call.shape[-1]).reshape(heads, count, -1)
-            for part in range(count):
-                yield heads, [(np.arange(width), call, columns[:, part].reshape(-1))]
+    """One of the parts of a torch layer that holds them all for one head, and then the next."""
+    for call in (call for call in calls if call.shape[-1] > width):
+        for heads in _head_counts(math.gcd(width, call.shape[-1]))[1:]:
+            columns, size = np.arange(call.shape[-1]).reshape(heads, -1), width // heads
+            for start in range(0, columns.shape[1] - size + 1, size):
+                yield heads, [(np.arange(width), call, columns[:, start : start + size].ravel())]
 
 
 def _head_counts(width: int) -> list[int]:
@@ -114,6 +113,11 @@ def _column_orders(width: int) -> Iterator[Indices]:
     columns = np.arange(width)
     for size in _divisors(width)[1:-1]:  # Unflattened as (C, HW) or as (HW, C).
         yield columns.reshape(size, -1).T.reshape(-1)
+    for shares in (n for n in range(4, 19) if width % n == 0):  # Queries, and fewer key heads.
+        sizes = np.array([shares - 2, 1, 1]) * (width // shares)
+        for places in map(list, itertools.permutations(range(3))):
+            runs = np.split(columns, np.cumsum(sizes[places])[:-1])
+            yield np.concatenate([runs[i] for i in np.argsort(places)])
     for parts in (n for n in (2, 3, 4) if width % n == 0):  # Fused on both sides, but differently.
         for order in list(itertools.permutations(range(parts)))[1:]:
             yield columns.reshape(parts, -1)[list(order)].reshape(-1)

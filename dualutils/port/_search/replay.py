@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dualutils.port._tracing.graph import Node
+from dualutils.port._tracing.graph import SMALL, Node
 from dualutils.port._views import Values, View
-
-_LARGEST_KEPT = 2**16
 
 
 class Replay:
@@ -30,12 +28,15 @@ class Replay:
                 elif missing := [x for x in top.inputs if not self._is_known(x)]:
                     stack += missing
                 else:
-                    compute = (top.in_jax if self._in_jax else None) or top.compute
+                    large = [
+                        x for x in top.inputs if x.is_computed_weight and math.prod(x.shape) > SMALL
+                    ]
+                    # JAX would make another copy of a large weight.
+                    compute = (top.in_jax if self._in_jax and not large else None) or top.compute
                     assert compute is not None
                     self._computed[top] = compute(*map(self._known_value, top.inputs))
-                    for x in top.inputs:  # Joined or normalised weights add up to a model too.
-                        if x.is_computed_weight and math.prod(x.shape) > _LARGEST_KEPT:
-                            self._computed.pop(x, None)
+                    for x in large:  # Joined or normalised weights would add up to a model too.
+                        self._computed.pop(x, None)
         return self._known_value(node)
 
     def unforced_value(self, node: Node) -> Any:

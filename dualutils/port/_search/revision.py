@@ -78,7 +78,7 @@ class Revision:
             other = Revision(
                 self._assignment, self._open, self._active, self._measure, self._tolerance
             )
-            if other.improve(reorder=False) < 0.25 * self.error:
+            if other.improve(reorder=True) < 0.25 * self.error:
                 return other
             for choice, options in before.items():
                 choice.options = options

@@ -7,7 +7,7 @@ bare weight and a scanned block all look like the layers that they compute.
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from dualutils.port._views import Shape, View
 
+SMALL = 2**16  # Weights up to this size are kept. Of the others, only the last few are.
 # These move or repeat elements, and compute nothing.
 LAYOUT_OPS = frozenset({"view", "reshape", "transpose", "squeeze", "broadcast_in_dim", "clone"})
 _ROLE_OF_OP = {
@@ -260,13 +261,6 @@ def ancestors(nodes: Iterable[Node], known: set[Node]) -> list[Node]:
             found.add(node)
             stack += node.inputs
     return sorted(found, key=lambda node: node.index)
-
-
-def bits(mask: int) -> Iterator[int]:
-    """The members of a bit set, highest first."""
-    while mask:
-        yield (bit := mask.bit_length() - 1)
-        mask ^= 1 << bit
 
 
 def conv_site(x: Node, x_order: Sequence[int], weight: Node, kernel: View, output: Node) -> Site:

@@ -59,8 +59,8 @@ class _Builder:
             is_literal = isinstance(var, Literal)
             return self.constant(var.val, var.aval.dtype) if is_literal else nodes[var]
 
-        for eqn, after in zip(jaxpr.eqns, [*jaxpr.eqns, None][1:], strict=True):
-            is_next = after and after.invars[:1] == eqn.outvars
+        for eqn, after in zip(jaxpr.eqns, [*jaxpr.eqns[1:], *jaxpr.eqns[:1]], strict=True):
+            is_next = after.invars[:1] == eqn.outvars
             order = after.params.get("permutation") if is_next else None
             results = self.equation(eqn, [read(var) for var in eqn.invars], order)
             nodes.update(zip(eqn.outvars, results, strict=True))

@@ -16,21 +16,16 @@ from dualutils.port._views import Values
 
 Params = Mapping[str, Any]
 
+_SAME_NAME = ("abs", "add", "cos", "exp", "expm1", "log", "log1p", "sin", "sqrt", "square", "tanh")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    "abs": np.abs,
-    "add": np.add,
+    **{name: getattr(np, name) for name in _SAME_NAME},
     "and": np.bitwise_and,
-    "cos": np.cos,
     "eq": np.equal,
     "erf": special.erf,
     "erfc": special.erfc,
-    "exp": np.exp,
-    "expm1": np.expm1,
     "ge": np.greater_equal,
     "gt": np.greater,
     "le": np.less_equal,
-    "log": np.log,
-    "log1p": np.log1p,
     "logistic": special.expit,
     "lt": np.less,
     "max": np.maximum,
@@ -42,11 +37,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "or": np.bitwise_or,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sin": np.sin,
-    "sqrt": np.sqrt,
-    "square": np.square,
     "sub": np.subtract,
-    "tanh": np.tanh,
     "convert_element_type": lambda x: x,  # Every result is cast to its dtype anyway.
     "div": lambda x, y: np.true_divide(x, y),  # The cast truncates integers, as XLA does.
     "select_n": lambda which, *cases: np.choose(which.astype(np.intp), cases),

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import math
+import operator
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,12 +18,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dualutils._core import validation
 from dualutils.port._recipes import Reader
 from dualutils.port._tracing import torch_rnn
-from dualutils.port._tracing.graph import Graph, named_outputs
+from dualutils.port._tracing.graph import SMALL, Graph, named_outputs
 from dualutils.port._tracing.torch_trace import Recorder, Runner
 from dualutils.port._views import Shape, Values
 from dualutils.port._weights import dtype_of, plain_name, read, torch_tensors, unwrap, whole
 
-_SMALL = 2**16  # Weights up to this size are kept. Of the others, only the last few are.
 _STATISTICS = ("running_mean", "running_var")
 _STOCK_KEY = re.compile(r"(weight|bias)(_[ih][hr].*)?|in_proj_bias|bias_[kv]|running_mean")
 _NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase)
@@ -70,6 +70,7 @@ class TorchModel:
             plain_name(name): (plain_name(other), rows)
             for name, (other, rows) in torch_rnn.summed_biases(self.module).items()
         }
+        self._recent = functools.lru_cache(3)(operator.call)
         self.probe_value: Reader = self.real_value  # The weights of the last `trace`.
 
     @staticmethod
@@ -82,7 +83,8 @@ class TorchModel:
     def real_value(self, name: str) -> Values:
         """A copy, in at least float32."""
         x = whole(self._real[name]).detach()
-        return torch.empty(x.shape, dtype=_widened(x.dtype), device="cpu").copy_(x).numpy()
+        value = np.empty(x.shape, np.float64 if x.dtype == torch.float64 else np.float32)
+        return torch.from_numpy(value).copy_(x).numpy()
 
     def tie(self, name: str, first: str) -> bool:
         """Take a weight for another name of `first`, if their values are equal."""
@@ -91,6 +93,7 @@ class TorchModel:
             del self._real[name], self.shapes[name]
         return is_equal
 
+    @torch.inference_mode(False)  # It would hide the products inside a linear layer.
     def trace(
         self,
         inputs: Sequence[Values],
@@ -133,6 +136,7 @@ class TorchModel:
         recorder.graph.attach_biases()
         return recorder.graph
 
+    @torch.inference_mode(False)
     def run(self, inputs: Sequence[Values]) -> dict[str, Values]:
         """The outputs with the real weights."""
         (model, blanks), value = self._private_copy(), self.cached(self.real_value)
@@ -141,8 +145,8 @@ class TorchModel:
         return {name: np.array(read(runner.filled(x))) for name, x in outputs.items()}
 
     def cached(self, value: Reader) -> Reader:
-        small, large = functools.cache(value), functools.lru_cache(3)(value)
-        return lambda name: (small if math.prod(self.shapes[name]) <= _SMALL else large)(name)
+        small, large = functools.cache(value), functools.partial(self._recent, value)
+        return lambda name: (small if math.prod(self.shapes[name]) <= SMALL else large)(name)
 
     def _draw(self, name: str, rng: np.random.Generator, gain: float) -> Values:
         shape, owner = self.shapes[name], self.owner_of(name)
@@ -159,7 +163,7 @@ class TorchModel:
         else:  # Other weights of three axes stack matrices, as a mixture's do.
             is_stack = len(sizes) == 3 and not isinstance(owner, _LAYERS)
             gain *= (sizes[-1] if is_stack else math.prod(sizes[1:])) ** -0.5
-        if math.prod(shape) <= _SMALL:
+        if math.prod(shape) <= SMALL:
             return rng.normal(0, gain, shape).astype(dtype)
         # Each row is a stretch of one noise, so drawing again costs no more than a copy.
         rows = math.prod(sizes[:-1])
@@ -212,7 +216,7 @@ def _tensors(inputs: Sequence[Values], blanks: Mapping[str, Tensor]) -> list[Ten
 def _isolated(blanks: Mapping[str, Tensor], value: Reader) -> Iterator[None]:
     """No fused kernels, and no lasting change to the generator."""
     for name, x in blanks.items():
-        if x.numel() <= _SMALL:  # A model may read these with no operation, as `tolist` does.
+        if x.numel() <= SMALL:  # A model may read these with no operation, as `tolist` does.
             x.numpy()[...] = value(name)
     has_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
