@@ -7,7 +7,7 @@ import typing as _typing
 from dualutils._core.arrays import asarray, convert, namespace, scale_gradient, to_numpy
 from dualutils._core.backends import get_backend, set_backend, use_backend
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Pickles name the module that defined a function or class, so its old names stay importable.
 _sys.modules["dualutils._arrays"] = _sys.modules["dualutils._dispatch"] = _sys.modules[__name__]
