@@ -1,7 +1,6 @@
 """Filling one framework's container from the other's, a weight at a time."""
 
 import functools
-import json
 import math
 from collections.abc import Callable, Collection, Mapping
 from os import PathLike
@@ -13,8 +12,9 @@ from dualutils._core import trees
 from dualutils._core.trees import Path
 from dualutils.port import _containers, _folders, _recipes, _weights
 from dualutils.port._containers import Names, children_of
-from dualutils.port._recipes import Hub, WeightMap
+from dualutils.port._recipes import WeightMap
 from dualutils.port._views import Values
+from dualutils.port._weights import Deferred
 
 
 class Direction(NamedTuple):
@@ -34,9 +34,6 @@ class Direction(NamedTuple):
         names = Names.of_flax(weights), Names.of_torch(weights)
         return cls(weights, *names, weights.sources_of_torch, weights.torch_weight)
 
-    def hub_of(self, names: Names) -> Hub:
-        return self.weights.hub if names.framework == "torch" else Hub()
-
     def is_statistic(self, name: str) -> bool:
         """Whether a target's weight is one that a tree of parameters lacks."""
         torch = [name] if self.target.framework == "torch" else self.sources_of(name)
@@ -46,9 +43,7 @@ class Direction(NamedTuple):
 def convert(direction: Direction, source: Any, target: Any, gradients: bool) -> Any:
     """Everything is checked before the first weight is written."""
     if isinstance(source, str | PathLike):
-        with _folders.reading(
-            source, direction.hub_of(direction.source), direction.source
-        ) as arrays:
+        with _folders.reading(source, direction.weights, direction.source) as arrays:
             return convert(direction, arrays, target, gradients)
     source = source.state_dict() if _is_model_ema(source) else source
     if _is_model_ema(target):
@@ -100,16 +95,11 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
         return _weights.place_like(early[name] if name in early else compute(name, like), like)
 
     if folder is not None:
-        hub = direction.hub_of(direction.target)
-        is_tied = json.loads(hub.configs.get("config", "{}")).get("tie_word_embeddings")
         arrays = {
-            "/".join(map(str, path)): _weights.Deferred(
-                x.shape, x.dtype, functools.partial(build, name, x)
-            )
+            "/".join(map(str, path)): Deferred(x.shape, x.dtype, functools.partial(build, name, x))
             for path, (name, x) in slots.items()
-            if not (is_tied and path[0] in direction.target.aliases)
         }
-        _folders.write(folder, arrays, hub)
+        _folders.write(folder, arrays, direction.weights, direction.target)
         return folder
     if _weights.is_torch_module(target):
         import torch
@@ -162,8 +152,7 @@ def _require_zeros(weights: WeightMap, given: Mapping[str, Any]) -> None:
 
 def _require_equal_copies(weights: WeightMap, given: Mapping[str, Any]) -> None:
     for name in weights.copied:
-        sources = [source for source in weights.sources_of_torch(name) if source in given]
-        first = None
+        sources, first = [n for n in weights.sources_of_torch(name) if n in given], None
         for source in sources:
             pieces = [piece for piece in weights.by_torch[name] if piece.flax.weight == source]
             value = np.empty(weights.torch_shapes[name], _weights.dtype_of(given[source]))

@@ -15,7 +15,7 @@ import numpy as np
 from dualutils import checkpoint, distributed
 from dualutils._core.files import StrPath, as_path, atomic_write
 from dualutils.port._containers import Names
-from dualutils.port._recipes import Hub, Piece, to_torch
+from dualutils.port._recipes import Hub, Piece, WeightMap, to_torch
 from dualutils.port._views import Shape, Values
 from dualutils.port._weights import Deferred
 
@@ -25,9 +25,9 @@ _NO_WEIGHT = re.compile(r".*\.(inv_freq|attn\.bias|masked_bias)")
 
 
 @contextlib.contextmanager
-def reading(path: StrPath, hub: Hub, names: Names) -> Iterator[dict[str, Deferred]]:
+def reading(path: StrPath, weights: WeightMap, names: Names) -> Iterator[dict[str, Deferred]]:
     """A folder's tensors by the model's names. A missing or damaged shard raises at once."""
-    local = as_path("source", path)
+    local, hub = as_path("source", path), weights.hub if names.framework == "torch" else Hub()
     if isinstance(path, str) and _HUB_NAME.fullmatch(path) and not local.exists():
         from huggingface_hub import snapshot_download
 
@@ -60,8 +60,11 @@ def _as_stored(value: Values, pieces: list[Piece]) -> Iterator[memoryview]:
         yield part.ravel().view(np.uint8).data
 
 
-def write(path: StrPath, arrays: Mapping[str, Deferred], hub: Hub) -> None:
+def write(path: StrPath, arrays: Mapping[str, Deferred], weights: WeightMap, names: Names) -> None:
     """Write `model.safetensors` and the configs. Every process gathers, and the first writes."""
+    hub = weights.hub if names.framework == "torch" else Hub()
+    if json.loads(hub.configs.get("config", "{}")).get("tie_word_embeddings"):
+        arrays = {name: x for name, x in arrays.items() if name not in names.aliases}
     folder, stored, is_writer = as_path("target", path), hub.by_weight(), distributed.rank() == 0
     if taken := sorted(folder.glob("*.safetensors")):
         raise FileExistsError(f"target already holds {taken[0]}; pass a new folder")

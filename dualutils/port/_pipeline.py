@@ -115,8 +115,7 @@ def _attempt(
             optional={name: functools.partial(flax.own_value, name) for name in flax.optional},
             summed_biases=torch.summed_biases,
         )
-        total = len(trace.graph.sites) + 1
-        with progress_bar("Matching", total, unit="layer", shown=_is_large(torch)) as bar:
+        with _progress(torch, "Matching", len(trace.graph.sites) + 1) as bar:
             matcher = solve(problem, bar.update)
         return matcher, conclude(torch, flax, matcher, hints, constants)
 
@@ -158,8 +157,9 @@ def _attempt(
     return Attempt(weights, with_shapes(report, weights), trace, agreements)
 
 
-def _is_large(torch: TorchModel) -> bool:
-    return sum(map(math.prod, torch.shapes.values())) > _LARGE
+def _progress(torch: TorchModel, description: str, total: int) -> Any:
+    is_large = sum(map(math.prod, torch.shapes.values())) > _LARGE
+    return progress_bar(description, total, unit="layer", shown=is_large)
 
 
 def _failures(matcher: Matcher) -> int:
@@ -204,7 +204,7 @@ def _verified(
 
     def error_of(replay: Replay) -> float:
         ours, sites = trace.graph.outputs, trace.graph.sites
-        with progress_bar("Verifying", len(sites), unit="layer", shown=_is_large(torch)) as bar:
+        with _progress(torch, "Verifying", len(sites)) as bar:
             for site in sites:
                 replay.value(site.output)
                 bar.update()
@@ -214,10 +214,8 @@ def _verified(
     error = error_of(Replay(weight, in_jax=True))
     tolerance = _HALF_TOLERANCE if trace.is_half_precision else _TOLERANCE
     if trace.is_half_precision and tolerance < error < math.inf:
-        report.notes.append(
-            f"Half precision, as in a router's choice, moves the outputs by {error:.1e}."
-        )
-        error = error_of(Replay(weight))
+        report.notes.append(f"Rounding to half precision moves the outputs by {error:.1e}.")
+        error = error_of(Replay(weight))  # A router may choose otherwise for a rounding.
     if report.ok and error > tolerance:
         cause = (
             "Each layer agrees on random weights, but the outputs differ on the real ones. Look "

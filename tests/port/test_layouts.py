@@ -127,8 +127,17 @@ def test_rotary_embeddings_that_pair_other_features():
     def rotary(attend, turn):
         return lambda q, k, v: attend(turn(q), turn(k), v)
 
-    net = _attention(TorchNet, nn.Linear, rotary(torch_attention, by_halves), "apart qkv")
-    flax_net = _attention(FlaxNet, linear, rotary(flax_attention, by_neighbours), "apart qkv")
+    def numbered(net, dense, attend):
+        """Names, shapes and siblings are all alike, so one block's order misleads the next."""
+
+        def forward(m, x):
+            x = m.p3(attend(m.p0(x), m.p1(x), m.p2(x)))
+            return m.p7(m.p4(x) * m.p5(x) ** 2 + m.p6(x))
+
+        return net(forward, **{f"p{i}": dense(8, 8) for i in range(8)})
+
+    net = numbered(TorchNet, nn.Linear, rotary(torch_attention, by_halves))
+    flax_net = numbered(FlaxNet, linear, rotary(flax_attention, by_neighbours))
     assert_faithful(net, flax_net, SEQUENCES)
 
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
 from dualutils.port._search import softmax
-from dualutils.port._search.alignment import relative_error
 from dualutils.port._search.problem import TOLERANCE
 from dualutils.port._search.rotary import rotations
 from dualutils.port._views import Values
@@ -32,8 +32,8 @@ def attention(stretch: Stretch) -> Iterator[Cause]:
         return
     torch, flax = (x.reshape(-1, *x.shape[-2:]).astype(np.float64) for x in (torch, flax))
     # The two may hold their heads in different orders.
-    errors = np.array([[relative_error(ours, theirs) for theirs in torch] for ours in flax])
-    agreeing = np.mean(errors.min(axis=1) <= stretch.tolerance)
+    distances = cdist(flax.reshape(len(flax), -1), torch.reshape(len(torch), -1)).min(axis=1)
+    agreeing = np.mean(distances <= stretch.tolerance * np.linalg.norm(flax, axis=(1, 2)))
     if agreeing == 1:
         return
     heads = np.arange(len(torch) // batch)
@@ -50,9 +50,7 @@ def attention(stretch: Stretch) -> Iterator[Cause]:
 
 
 def _rotary(stretch: Stretch) -> str | None:
-    found = [
-        next(rotations(side.nodes, side.value), None) for side in (stretch.torch, stretch.flax)
-    ]
+    found = [next(rotations(s.nodes, s.value), None) for s in (stretch.torch, stretch.flax)]
     if found[0] is None or found[1] is None:
         return None
     (_, their_row), (x, row) = found[0], found[1]
@@ -61,9 +59,7 @@ def _rotary(stretch: Stretch) -> str | None:
         return f"Flax rotates {2 * len(flax)} of a head's features. Rotate {2 * len(torch)}."
     if not np.allclose(flax, torch, 1e-2, 1e-7):
         if (theirs := _base(torch)) and (ours := _base(flax)):
-            return (
-                f"Flax's rotary base is {ours:,.0f}, torch's is {theirs:,.0f}. Use {theirs:,.0f}."
-            )
+            return f"Flax's rotary base is {ours:,}, torch's is {theirs:,}. Use {theirs:,}."
         return (
             f"Flax's rotary frequencies are {min(flax / torch):.3g} to {max(flax / torch):.3g} "
             "times torch's. Scale them as torch does: see transformers' config.rope_parameters."
@@ -81,11 +77,12 @@ def _rotary(stretch: Stretch) -> str | None:
     return None
 
 
-def _base(frequencies: Values) -> float | None:
+def _base(frequencies: Values) -> int | None:
     """The base whose powers these are, to three digits."""
     powers = np.arange(len(frequencies)) / len(frequencies)
     base = frequencies[-1] ** (-1 / powers[-1])
-    return float(f"{base:.3g}") if np.allclose(base**-powers, frequencies, 1e-2, 0) else None
+    is_geometric = np.allclose(base**-powers, frequencies, 1e-2, 0)
+    return round(float(f"{base:.3g}")) if is_geometric else None
 
 
 def _weights(side: Side) -> Values | None:

@@ -40,7 +40,7 @@ class Option:
         return [torch.weight for _, torch in self.pairs]
 
     def conflicts_with(self, other: "Option") -> bool:
-        return any(_collide(a, b) for a in self.claims for b in other.claims)
+        return any(collide(a, b) for a in self.claims for b in other.claims)
 
     def scrambled(self) -> "Option":
         """The same but for wrong values in the first weight, to see whether anything notices."""
@@ -53,7 +53,7 @@ class Option:
 NOTHING = Option()
 
 
-def _collide(a: Claim, b: Claim) -> bool:
+def collide(a: Claim, b: Claim) -> bool:
     return a[0] == b[0] and (a[1] is None or b[1] is None or not a[1].isdisjoint(b[1]))
 
 
@@ -66,7 +66,7 @@ class Choice:
     step: int
     sites: int = 0  # A bit set; empty for a weight that is not a site's kernel.
     in_order: Callable[[Indices | None], list[Option]] | None = None  # For reordered outputs.
-    kind: Hashable = None  # The same for this choice in each of a model's repeated blocks.
+    kind: tuple[Hashable, ...] = ()  # The same for this choice in each repeated block.
     leaves: list[Node] = field(default_factory=list)
 
     @property
@@ -123,7 +123,7 @@ class Assignment:
 
     def is_free(self, claims: Iterable[Claim], releasing: Collection[Choice] = ()) -> bool:
         return not any(
-            holder not in releasing and any(_collide(claim, held) for held in option.claims)
+            holder not in releasing and any(collide(claim, held) for held in option.claims)
             for claim in claims
             for holder, option in self._by_torch.get(claim[0], {}).items()
         )
@@ -140,12 +140,7 @@ class Assignment:
                 yield from _recipes.pair_views(flax, torch, added=True)
 
     def _read(self, view: View) -> Values:
-        name, shape = view.weight, self._flax.shapes[view.weight]
-        choices = self._by_flax.get(name, [])
-        pieces = [
-            piece
-            for choice in choices
-            if any(view.may_overlap(target) for target in choice.targets)
-            for piece in self.pieces(choice)
-        ]
+        choices, shape = self._by_flax.get(view.weight, []), self._flax.shapes[view.weight]
+        near = [choice for choice in choices if any(map(view.may_overlap, choice.targets))]
+        pieces = [piece for choice in near for piece in self.pieces(choice)]
         return _recipes.read_view(view, pieces, shape, self._read_torch, self._fallback)

@@ -7,16 +7,22 @@ nothing inside a mixture is compared. Experts keep their order, as the router's 
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dualutils.port._search.assignment import Claim, Option
+from dualutils.port._search.assignment import Claim, Option, collide
 from dualutils.port._tracing.graph import Graph, Node, Site, ancestors
 from dualutils.port._views import View
 
 Bank = list[View]  # The same weight of each expert.
 
 _ROUTING_OPS = {"topk", "top_k", "argmax", "sort"}
+
+
+class Part(NamedTuple):
+    views: Bank
+    claims: list[Claim]
 
 
 def find_banks(graph: Graph) -> dict[Site, list[Bank]]:
@@ -57,9 +63,8 @@ def _bank(graph: Graph, name: str, inside: set[Node], count: int) -> Bank:
             view = view.take(axis, positions[:1]) if np.ptp(positions) == 0 else view
     view = view.squeeze()
     for number in list(re.finditer(r"\d+", name))[::-1]:
-        *names, extra = (
-            f"{name[: number.start()]}{i}{name[number.end() :]}" for i in range(count + 1)
-        )
+        start, end = name[: number.start()], name[number.end() :]
+        *names, extra = (f"{start}{i}{end}" for i in range(count + 1))
         is_family = extra not in graph.shapes and all(graph.shapes.get(n) == shape for n in names)
         if is_family and all(not inside.isdisjoint(graph.leaves.get(n, inside)) for n in names):
             return [View(n, view.axes, view.offset) for n in names]
@@ -70,40 +75,36 @@ def _bank(graph: Graph, name: str, inside: set[Node], count: int) -> Bank:
 
 def bank_options(ours: Bank, theirs: Sequence[Bank], features: int) -> list[Option]:
     """The ways to fill a bank, where either side may have fused the gate with the projection."""
-    width = min(bank[0].size // features for bank in theirs if len(bank[0].shape) > 1)
+    width = min((bank[0].size // features for bank in theirs if bank[0].shape[1:]), default=0)
     parts = [part for bank in theirs for cut in _cuts(bank, features, width) for part in cut]
-    cuts, options = list(_cuts(ours, features, width)), list[Option]()
-    for cut in cuts[: len(cuts) if len(cuts) > 1 and len(cuts[0]) > 1 else 1]:
-        fitting = [part for part in parts if part[0][0].shape == cut[0][0][0].shape]
+    options: list[Option] = []
+    for cut in _cuts(ours, features, width):
+        targets = [view for part in cut for view in part.views]
+        fitting = [part for part in parts if part.views[0].shape == targets[0].shape]
         for group in itertools.permutations(fitting, len(cut)):
-            if not any(
-                Option(claims=a[1]).conflicts_with(Option(claims=b[1]))
-                for a, b in itertools.pairwise(group)
-            ):
-                pairs = [
-                    p
-                    for a, b in zip(cut, group, strict=True)
-                    for p in zip(a[0], b[0], strict=False)
-                ]
-                claims = [claim for _, own in group for claim in own]
-                options.append(Option(pairs, claims, family=len(options)))
+            views = [view for part in group for view in part.views]
+            if len(group) == 1 or not collide(group[0].claims[0], group[1].claims[0]):
+                claims = [claim for part in group for claim in part.claims]
+                options.append(Option(list(zip(targets, views, strict=True)), claims, len(options)))
+        if len(cut) == 1:  # Turning torch's square matrices is enough.
+            break
     return options
 
 
-def _cuts(bank: Bank, features: int, width: int) -> Iterator[list[tuple[Bank, list[Claim]]]]:
+def _cuts(bank: Bank, features: int, width: int) -> Iterator[list[Part]]:
     """A bank as `(features, outputs)`: whole, or as two halves that may be interleaved."""
     shape, names = bank[0].shape, dict.fromkeys(view.weight for view in bank)
     fronts = [[axis] for axis, size in enumerate(shape) if size == features and len(shape) > 1]
     for turn, front in enumerate(fronts or [[]]):
         turned = [v.merge(front, [i for i in range(len(shape)) if i not in front]) for v in bank]
         if turned[0].shape[1] != 2 * width:
-            yield [(turned, [(name, None) for name in names])]
+            yield [Part(turned, [(name, None) for name in names])]
             continue
         ways = [slice(width), slice(width, None)], [slice(0, None, 2), slice(1, None, 2)]
         for bit, halves in enumerate(ways, 2 * turn):
             # Only the two halves of one cut have claims that do not collide.
             shares = [frozenset(n for n in range(16) if n >> bit & 1 == i) for i in range(2)]
             yield [
-                ([view.take(1, half) for view in turned], [(name, share) for name in names])
+                Part([view.take(1, half) for view in turned], [(name, share) for name in names])
                 for half, share in zip(halves, shares, strict=True)
             ]

@@ -219,10 +219,12 @@ class Matcher:
             ),
         )
         kernel = site.kernel.take(-2, fit.layout.features[: site.shape[-2]])
-        bias, kind = self._bias_to_decide(site, calls), self._kind(site.kernel)
-        if site.shape[-1] in problem.vocabularies and not kernels.kernel_options(
-            kernel, None, calls, {}
-        ):
+        bias, kind = (
+            self._bias_to_decide(site, calls),
+            self._kind(kernel, [c.weight for c in calls]),
+        )
+        is_padded = site.shape[-1] in problem.vocabularies
+        if is_padded and not kernels.kernel_options(kernel, None, calls, {}):
             kernel, bias = problem.unpadded(kernel, -1), bias and problem.unpadded(bias, 0)
 
         def in_order(order: Indices | None) -> list[Option]:
@@ -240,31 +242,23 @@ class Matcher:
             # torch uses one weight twice, and Flax has a copy for each use.
             options = [replace(option, claims=()) for option in options[:1]]
         if options:
-            targets, sites = [site.kernel, bias] if bias else [site.kernel], 1 << site.index
-            self._open_choice(
-                Choice(targets, lambda: options, len(self.steps), sites, in_order, kind)
-            )
+            targets, step = [site.kernel, bias] if bias else [site.kernel], len(self.steps)
+            self._open_choice(Choice(targets, options.copy, step, 1 << site.index, in_order, kind))
 
-    def _kind(self, view: View) -> Hashable:
-        """A block may have several slices of one weight."""
-        count = sum(c.targets[0].weight == view.weight and bool(c.sites) for c in self._open)
-        return re.sub(r"\d+", "", view.weight), view.shape, count
+    def _kind(self, view: View, partners: Sequence[str]) -> tuple[Hashable, ...]:
+        """Siblings of one shape have the same partners, so they are counted."""
+        kind = view.shape, re.sub(r"\d+", "", " ".join(sorted(partners)))
+        return *kind, sum(choice.kind[:2] == kind for choice in self._open)
 
     def _open_banks(self, router: Site) -> None:
         problem, partner = self.problem, self.partner_of(self.steps[router.index])
-        theirs = [
-            b
-            for b in problem.banks.get(partner or router, ())
-            if b[0].weight not in problem.excluded
-        ]
-        for bank in problem.banks[router] if partner and theirs else ():
-            if self._is_undecided(bank[0]):
-                options = experts.bank_options(bank, theirs, router.shape[-2])
-                sites = (len(bank[0].shape) > 1) << router.index  # Biases follow the kernels.
-                choice = Choice(
-                    bank, options.copy, len(self.steps), sites, kind=self._kind(bank[0])
-                )
-                self._open_choice(choice)
+        theirs = problem.banks.get(partner, []) if partner and partner.shape == router.shape else []
+        theirs = [bank for bank in theirs if bank[0].weight not in problem.excluded]
+        for bank in (bank for bank in problem.banks[router] if self._is_undecided(bank[0])):
+            options = experts.bank_options(bank, theirs, router.shape[-2])
+            sites = (len(bank[0].shape) > 1) << router.index  # Biases follow the kernels.
+            kind = self._kind(bank[0], ["experts"])
+            self._open_choice(Choice(bank, options.copy, len(self.steps), sites, kind=kind))
 
     def _bias_to_decide(self, site: Site, calls: Sequence[Site]) -> View | None:
         """The site's bias, if it is to go wherever the kernel goes."""
@@ -315,12 +309,8 @@ class Matcher:
     def _open_choice(self, choice: Choice) -> None:
         pinned = (o for o in choice.options() if o.claims == self.pins[choice.key])
         place = self._habits.get(choice.kind, (0,))[0]
-        first = (
-            pinned
-            if choice.key in self.pins
-            else itertools.islice(choice.options(), place, place + bool(place))
-        )
-        options = itertools.chain(first, choice.options())
+        usual = itertools.islice(choice.options(), place, None) if place else ()
+        options = itertools.chain(pinned if choice.key in self.pins else usual, choice.options())
         self.assignment.take(choice, next(filter(self._is_free, options), NOTHING))
         self._open.append(choice)
 

@@ -65,7 +65,7 @@ class Revision:
             self._apply(self._pins)
         return self.error
 
-    def turn(self, turnings: Iterable[dict[Choice, Indices]]) -> "Revision":
+    def turn(self, turnings: Iterable[dict[Choice, Indices | None]]) -> "Revision":
         """Search again with the kernels' outputs in other orders. Returns the better revision."""
         current = self._snapshot()
         for orders in turnings:

@@ -24,9 +24,12 @@ def rotations(nodes: Iterable[Node], value: Callable[[Node], Any]) -> Iterator[t
 
 def turnings(
     region: Sequence[Node], choices: Sequence[Choice], assignment: Assignment
-) -> Iterator[dict[Choice, Indices]]:
+) -> Iterator[dict[Choice, Indices | None]]:
     """Orders of the kernels' outputs that trade halves for neighbours in all that is rotated."""
-    value = assignment.replay.value
+    value, kernels = assignment.replay.value, [choice for choice in choices if choice.in_order]
+    plain: dict[Choice, Indices | None] = dict.fromkeys(kernels)
+    if any(assignment.taken[choice].column_order is not None for choice in kernels):
+        yield plain  # An earlier block's order may not fit here.
     if not (found := list(rotations(region, value))):
         return
     size = 2 * len(np.unique(found[0][1]))
@@ -42,13 +45,13 @@ def turnings(
 
     heads = {
         c: np.array([[is_rotated(c, start)] for start in range(0, c.targets[0].shape[-1], size)])
-        for c in choices
-        if c.in_order and assignment.taken[c].pairs and c.targets[0].shape[-1] % size == 0
+        for c in kernels
+        if assignment.taken[c].pairs and c.targets[0].shape[-1] % size == 0
     }
-    plain, halves = np.arange(size), np.arange(size).reshape(-1, 2).T.reshape(-1)
-    for order in (halves, np.argsort(halves), plain):  # The last undoes an earlier block's.
-        yield {
-            choice: (np.where(turns, order, plain) + size * np.c_[: len(turns)]).reshape(-1)
+    halves = np.arange(size).reshape(-1, 2).T.ravel()
+    for order in (halves, np.argsort(halves)):
+        yield plain | {
+            choice: (np.where(turns, order, range(size)) + size * np.c_[: len(turns)]).ravel()
             for choice, turns in heads.items()
             if turns.any()
         }

@@ -8,7 +8,7 @@ import operator
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from dualutils.port._tracing import torch_rnn
 from dualutils.port._tracing.graph import SMALL, Graph, named_outputs
 from dualutils.port._tracing.torch_trace import Recorder, Runner
 from dualutils.port._views import Shape, Values
-from dualutils.port._weights import dtype_of, plain_name, read, torch_tensors, unwrap, whole
+from dualutils.port._weights import plain_name, read, torch_tensors, unwrap, whole
 
 _STATISTICS = ("running_mean", "running_var")
 _STOCK_KEY = re.compile(r"(weight|bias)(_[ih][hr].*)?|in_proj_bias|bias_[kv]|running_mean")
@@ -110,10 +110,8 @@ class TorchModel:
 
         def value(name: str) -> Values:
             rng = np.random.default_rng(zlib.crc32(name.encode()))
-            if name in drawn:
-                x = self._draw(name, rng, recorder.gains.get(name, 1))
-            else:
-                x = self.real_value(name)
+            gain = recorder.gains.get(name, 1)
+            x = self._draw(name, rng, gain) if name in drawn else self.real_value(name)
             if name in jittered:
                 x[...] = 0.8 * x + 0.2 * rng.random(x.shape)
             if name in without_b_hn:
@@ -125,12 +123,8 @@ class TorchModel:
         recorder, tensors = Recorder(blanks, self.probe_value, kernels), _tensors(inputs, blanks)
         for position, x in enumerate(tensors):
             recorder.add_input(position, x)
-        with (
-            _isolated(blanks, self.probe_value),
-            sdpa_kernel(SDPBackend.MATH),
-            _unrolled(model),
-            recorder,
-        ):
+        _unroll_recurrent_layers(model)
+        with _isolated(blanks, self.probe_value), sdpa_kernel(SDPBackend.MATH), recorder:
             outputs = named_outputs(self._call(model, *tensors), torch.is_tensor)
         recorder.graph.outputs = {name: recorder.node_of(x) for name, x in outputs.items()}
         recorder.graph.attach_biases()
@@ -150,10 +144,8 @@ class TorchModel:
 
     def _draw(self, name: str, rng: np.random.Generator, gain: float) -> Values:
         shape, owner = self.shapes[name], self.owner_of(name)
-        sizes, dtype = (
-            [n for n in shape if n > 1],
-            np.promote_types(dtype_of(self._real[name]) or "f", "f"),
-        )
+        sizes = [size for size in shape if size > 1]
+        dtype = np.float64 if self._real[name].dtype == torch.float64 else np.float32
         if len(sizes) < 2:
             is_positive = self._is_positive(name)
             x = rng.uniform(0.5, 1.5, shape) if is_positive else rng.normal(0, 0.15, shape)
@@ -192,11 +184,7 @@ class TorchModel:
             if (own := self.aliases.get(name, name)) in blanks
         }
         for module in self.module.modules():
-            for value in [
-                *vars(module).values(),
-                *module.buffers(False),
-                *module.parameters(False),
-            ]:
+            for value in [*vars(module).values(), *module.buffers(recurse=False)]:
                 # deepcopy refuses the derived tensors that weight_norm leaves behind.
                 if isinstance(value, Tensor) and id(value) not in memo:
                     memo[id(value)] = value.detach().to("cpu", _widened(value.dtype), copy=True)
@@ -207,9 +195,7 @@ class TorchModel:
 
 def _tensors(inputs: Sequence[Values], blanks: Mapping[str, Tensor]) -> list[Tensor]:
     dtype = next(iter(blanks.values()), torch.empty(0)).dtype
-    return [
-        torch.tensor(x, device="cpu", dtype=dtype if x.dtype.kind == "f" else None) for x in inputs
-    ]
+    return [torch.tensor(x).to("cpu", dtype if x.dtype.kind == "f" else None) for x in inputs]
 
 
 @contextlib.contextmanager
@@ -231,14 +217,7 @@ def _widened(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
 
 
-@contextlib.contextmanager
-def _unrolled(model: nn.Module) -> Iterator[None]:
-    stock = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-    layers: list[Any] = [module for module in model.modules() if type(module).forward in stock]
-    for layer in layers:
-        vars(layer)["forward"] = functools.partial(torch_rnn.unroll, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
+def _unroll_recurrent_layers(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):
+            vars(layer)["forward"] = functools.partial(torch_rnn.unroll, cast(nn.RNNBase, layer))

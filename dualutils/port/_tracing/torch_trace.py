@@ -1,7 +1,7 @@
 """Recording the operations of a torch model, below the level of its modules."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from dualutils.port._recipes import Window
+from dualutils.port._recipes import Reader, Window
 from dualutils.port._tracing.graph import Graph, Node, conv_site
 from dualutils.port._views import Shape, Values, View, c_strides
 
@@ -41,7 +41,7 @@ class Runner(TorchDispatchMode):
     The model holds only `blanks`: memory that is never touched, and so costs nothing.
     """
 
-    def __init__(self, blanks: Mapping[str, Tensor], read: Callable[[str], Values]) -> None:
+    def __init__(self, blanks: Mapping[str, Tensor], read: Reader) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._names, self._read = {_storage(x): name for name, x in blanks.items()}, read
 
@@ -64,20 +64,14 @@ class Runner(TorchDispatchMode):
     def filled(self, x: Tensor) -> Tensor:
         if (name := self._names.get(_storage(x))) is None:
             return x
-        return torch.from_numpy(self._read(name)).as_strided(
-            x.shape, x.stride(), x.storage_offset()
-        )
+        weight = torch.from_numpy(self._read(name))
+        return weight.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 class Recorder(Runner):
     """Builds `graph` while the model runs. Kernels in `to_rescale` are rescaled on first use."""
 
-    def __init__(
-        self,
-        blanks: Mapping[str, Tensor],
-        read: Callable[[str], Values],
-        to_rescale: set[str],
-    ) -> None:
+    def __init__(self, blanks: Mapping[str, Tensor], read: Reader, to_rescale: set[str]) -> None:
         super().__init__(blanks, read)
         self.graph = Graph({name: tuple(x.shape) for name, x in blanks.items()})
         self.gains: dict[str, float] = {}  # `read` must apply these to what it draws again.
