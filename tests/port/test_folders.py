@@ -176,7 +176,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.download(SMOLLM)
-def test_a_real_model_s_twin_writes_the_same_text():
+def test_a_real_model_s_twin_writes_the_same_text(tmp_path):
     net, tokenizer = load_model(SMOLLM), transformers.AutoTokenizer.from_pretrained(SMOLLM)
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
@@ -194,31 +194,36 @@ def test_a_real_model_s_twin_writes_the_same_text():
     assert tokenizer.decode(tokens[0, start:]) == tokenizer.decode(expected[0, start:])
     assert "Paris" in tokenizer.decode(tokens[0, start:])
 
+    back, report = load_model(link.to_torch(flax_net, tmp_path), output_loading_info=True)
+    assert not any(report.values()), report
+    assert all(torch.equal(back.state_dict()[name], x) for name, x in net.state_dict().items())
+    shutil.rmtree(tmp_path)
 
-def _peak(call, *arguments, **settings):
+
+def _peak(call, root):
+    """Unlike the benchmark's own figure, this does not depend on what the process did before."""
     tracemalloc.start()
     try:
-        return call(*arguments, **settings), tracemalloc.get_traced_memory()[1]
+        call(root)
+        return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
 
 
 def test_memory_in_a_small_form_of_the_benchmark(tmp_path, capsys):
     benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "large_port.py"))
-    sizes, peaks = [], []
+    hub, sizes, peaks = tmp_path / "hub", [], []
     for layers in (1, 5):
-        hub = tmp_path / f"hub{layers}"
-        sizes.append(benchmark["generate"](hub, layers, 1024))
-        models = load_model(hub), benchmark["abstract_llama"](hub)
-        link, peak = _peak(du.port.match, *models, TOKENS[:1, :3], torch_call=decoders.logits)
-        assert link.report.ok, link.report
-        peaks.append(peak)
+        shutil.rmtree(hub, ignore_errors=True)
+        benchmark["generate"](hub, layers, 1024)
+        sizes.append(benchmark["size_of"](hub))
+        peaks.append(_peak(benchmark["match"], tmp_path))
     assert "Matching: 100%" in capsys.readouterr().err
-    largest = 8000 * 1024 * 4
+    largest, before = 8000 * 1024 * 4, benchmark["checksums"](hub)
     assert peaks[1] < 5 * largest
     assert peaks[1] - peaks[0] < 0.3 * (sizes[1] - sizes[0])  # Only activations add up.
-    assert _peak(link.to_flax, hub, tmp_path / "flax")[1] < 0.3 * sizes[1]
-    assert _peak(link.to_torch, tmp_path / "flax", tmp_path / "back")[1] < 0.3 * sizes[1]
-    written, original = (du.checkpoint.load(folder) for folder in (tmp_path / "back", hub))
-    assert all(torch.equal(written[name], x) for name, x in original.items())
+    assert _peak(benchmark["file_to_flax_model"], tmp_path) < 1.3 * sizes[1]
+    assert _peak(benchmark["file_to_flax_file"], tmp_path) < 0.3 * sizes[1]
+    assert _peak(benchmark["flax_file_to_file"], tmp_path) < 0.3 * sizes[1]
+    assert benchmark["checksums"](hub) == before
     shutil.rmtree(tmp_path)
