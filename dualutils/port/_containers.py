@@ -57,23 +57,19 @@ class Names:
             name = self.find(path)
             if name is None and _is_train_state(container) and path[0] == "params":
                 name = self.find(path[1:])
-            if (
-                name is None
-                and _weights.dtype_of(leaf) is not None
-                and not _is_state(container, path, leaf)
-            ):
+            is_float = _weights.dtype_of(leaf) is not None
+            if name is None and is_float and not _is_state(container, path, leaf):
                 raise ValueError(
                     f"{argument} has {'/'.join(map(str, path))}, which the link's {self.framework} "
                     "model lacks; was the link made for another model?"
                 )
             if name is not None and name not in self.ignored:
-                shape = tuple(getattr(leaf, "shape", ()))
-                if shape != self.shapes[name]:
+                if (shape := tuple(getattr(leaf, "shape", ()))) != self.shapes[name]:
                     raise ValueError(
                         f"{argument}'s {name} has shape {shape}, "
                         f"but the link was made for {self.shapes[name]}"
                     )
-                if _weights.dtype_of(leaf) is None:
+                if not is_float:
                     raise TypeError(f"{argument}'s {name} must be floating-point, got {leaf.dtype}")
                 found[path] = name, leaf
         if not found:

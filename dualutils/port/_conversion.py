@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualutils._core import trees
+from dualutils._core import trees, validation
 from dualutils._core.trees import Path
 from dualutils.port import _containers, _folders, _recipes, _weights
 from dualutils.port._containers import Names, children_of
@@ -34,6 +34,14 @@ class Direction(NamedTuple):
         names = Names.of_flax(weights), Names.of_torch(weights)
         return cls(weights, *names, weights.sources_of_torch, weights.torch_weight)
 
+    def keeps_order(self, name: str) -> bool:
+        """Whether a target's weight is one of the source's, element for element."""
+        is_torch = self.target.framework == "torch"
+        pieces = (self.weights.by_torch if is_torch else self.weights.by_flax).get(name, ())
+        shapes = self.target.shapes[name], self.source.shapes[self.sources_of(name)[0]]
+        plain = [p.size for p in pieces if p.flax[1:] == p.torch[1:] and not (p.shift or p.added)]
+        return len(pieces) == 1 and all(plain == [math.prod(shape)] for shape in shapes)
+
     def is_statistic(self, name: str) -> bool:
         """Whether a target's weight is one that a tree of parameters lacks."""
         torch = [name] if self.target.framework == "torch" else self.sources_of(name)
@@ -42,6 +50,7 @@ class Direction(NamedTuple):
 
 def convert(direction: Direction, source: Any, target: Any, gradients: bool) -> Any:
     """Everything is checked before the first weight is written."""
+    gradients = validation.flag("gradients", gradients)
     if isinstance(source, str | PathLike):
         with _folders.reading(source, direction.weights, direction.source) as arrays:
             return convert(direction, arrays, target, gradients)
@@ -63,13 +72,15 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
         target = _blank(direction, given, partial)
     slots = direction.target.locate("target", target)
     templates = dict(slots.values())
-    _require_fit(direction, given, templates.keys(), partial, _containers.is_module(target))
-    if not linear and direction.source.framework == "torch":
-        _require_zeros(direction.weights, given)
+    _require_sources(direction, given, templates)
+    if not partial:
+        _require_whole(direction, templates, _containers.is_module(target))
     if linear:
         direction.weights.require_no_copies()
     elif direction.source.framework == "Flax":
         _require_equal_copies(direction.weights, given)
+    else:
+        _require_zeros(direction.weights, given)
 
     # The layers of a stack follow each other, so that it is read once.
     slots = dict(sorted(slots.items(), key=lambda slot: direction.sources_of(slot[1][0])))
@@ -92,6 +103,8 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     templates.clear()
 
     def build(name: str, like: Any) -> Any:
+        if folder is not None and direction.keeps_order(name):  # The largest, a table, often does.
+            return read(direction.sources_of(name)[0])
         return _weights.place_like(early[name] if name in early else compute(name, like), like)
 
     if folder is not None:
@@ -104,7 +117,9 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     if _weights.is_torch_module(target):
         import torch
 
-        for name, x in _writable_tensors(slots):
+        for name in (name for name, x in slots.values() if x.is_meta):
+            raise ValueError(f"target's {name} is on the meta device; call to_empty() on it first")
+        for name, x in {id(x): (name, x) for name, x in slots.values()}.values():
             if name not in early and _weights.is_host_memory(x):
                 compute(name, x, out=_weights.read(x))
                 torch.autograd.graph.increment_version(x)
@@ -118,35 +133,21 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     return target
 
 
-def _writable_tensors(slots: Mapping[Path, tuple[str, Any]]) -> Collection[tuple[str, Any]]:
-    tensors = {id(x): (name, x) for name, x in slots.values()}.values()
-    for name, x in tensors:
-        if x.is_meta:
-            raise ValueError(f"target's {name} is on the meta device; call to_empty() on it first")
-    return tensors
+def _require_sources(direction: Direction, given: Collection[str], wanted: Collection[str]) -> None:
+    for name in wanted:
+        for source in (source for source in direction.sources_of(name) if source not in given):
+            raise ValueError(f"source lacks {source}, from which target's {name} is made")
 
 
-def _require_fit(
-    direction: Direction,
-    given: Mapping[str, Any],
-    wanted: Collection[str],
-    partial: bool,
-    is_module: bool,
-) -> None:
-    for name in direction.target.shapes:
-        if name in wanted:
-            for source in direction.sources_of(name):
-                if source not in given:
-                    raise ValueError(f"source lacks {source}, from which target's {name} is made")
-            continue
-        is_optional = partial or name in direction.target.ignored
-        if not is_optional and (is_module or not direction.is_statistic(name)):
+def _require_whole(direction: Direction, held: Collection[str], is_module: bool) -> None:
+    for name in (name for name in direction.target.shapes if name not in held):
+        if name not in direction.target.ignored and (is_module or not direction.is_statistic(name)):
             raise ValueError(f"target lacks {name}; was the link made for another model?")
 
 
 def _require_zeros(weights: WeightMap, given: Mapping[str, Any]) -> None:
     for name in weights.zero:
-        if name in given and weights.unmapped_part(name, _weights.read(given[name])).any():
+        if name in given and weights.would_lose(name, _weights.read(given[name])):
             raise ValueError(f"source's {name} has a b_hn that is not zero, which Flax's GRU lacks")
 
 
@@ -220,9 +221,7 @@ def _require_all_averaged(direction: Direction, source: Any, target: Any) -> Non
     """An average that the target has no place for would be lost."""
     names = {name for name, _ in direction.target.locate("target", target).values()}
     used = {source for name in names for source in direction.sources_of(name)}
-    reverse = (Direction.to_flax if direction.target.framework == "torch" else Direction.to_torch)(
-        direction.weights
-    )
+    reverse = Direction.to_flax if direction.target.framework == "torch" else Direction.to_torch
     for name in direction.source.values("source", source):
-        if name not in used and not reverse.is_statistic(name):
+        if name not in used and not reverse(direction.weights).is_statistic(name):
             raise ValueError(f"source averages {name}, and target does not; compare trainable_only")

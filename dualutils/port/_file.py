@@ -6,7 +6,7 @@ import json
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dualutils._core.files import atomic_write
 from dualutils.port._recipes import CONFIGS, Hub, Piece, WeightMap, Window
@@ -21,16 +21,11 @@ def write(path: Path, weights: WeightMap, report: Report, accepted: bool) -> Non
             f"a link file holds no code, and the functions paired with {', '.join(weights.custom)} "
             "do more than rearrange and shift; call match again where you need this link"
         )
-    findings = [{**dataclasses.asdict(f), "error": _number(f.error)} for f in report.findings]
     content = {
         "torch": {name: _torch_entry(weights, name) for name in weights.torch_shapes},
         "flax": {name: _flax_entry(weights, name) for name in weights.flax_shapes},
         "pieces": [_piece_entry(piece) for piece in weights.pieces],
-        "report": {
-            **{key: x for key, x in dataclasses.asdict(report).items() if key != "shapes"},
-            "error": _number(report.error),
-            "findings": findings,
-        },
+        "report": dataclasses.asdict(report, dict_factory=_fields),
         "accepted": accepted,
         "hub": weights.hub._asdict() | {"stored": list(map(_piece_entry, weights.hub.stored))},
     }
@@ -115,10 +110,7 @@ def _weight_map(document: dict[str, Any]) -> WeightMap:
         return Piece(tuple(shape), *windows, entry.get("shift", 0.0), entry.get("added", False))
 
     hub = Hub(**document.get("hub", {}))
-    stored = [
-        piece(entry, {entry["flax"]["weight"]: entry})
-        for entry in document.get("hub", {}).get("stored", ())
-    ]
+    stored = [piece(entry, {entry["flax"]["weight"]: entry}) for entry in cast(Any, hub.stored)]
     return WeightMap(
         torch_shapes={name: tuple(entry["shape"]) for name, entry in torch.items()},
         flax_shapes={name: tuple(entry["shape"]) for name, entry in flax.items()},
@@ -141,8 +133,10 @@ def _report(entry: dict[str, Any]) -> Report:
     return Report(**with_error(entry | {"findings": findings}))
 
 
-def _number(x: float) -> float | str:
-    return float(x) if math.isfinite(x) else str(x)  # JSON has no NaN.
+def _fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Those of a report or a finding. The shapes are stored with the weights."""
+    error, fields = float(dict(pairs)["error"]), {key: x for key, x in pairs if key != "shapes"}
+    return fields | {"error": error if math.isfinite(error) else str(error)}  # JSON has no NaN.
 
 
 def _checksum(content: Any) -> str:

@@ -1,7 +1,7 @@
 """What the user has said about the weights, through `pairs` and `ignore`."""
 
 import difflib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from dualutils.port import _recipes
 from dualutils.port._recipes import Custom, Piece
+from dualutils.port._tracing.flax_model import FlaxModel
+from dualutils.port._tracing.torch_model import TorchModel
 from dualutils.port._views import Shape, Values, View
 
 _MOST_PIECES = 64
@@ -28,24 +30,17 @@ class Hints:
     ignored_flax: set[str] = field(default_factory=set)
 
 
-def read_hints(
-    pairs: Any,
-    ignore: Any,
-    torch_shapes: Mapping[str, Shape],
-    flax_shapes: Mapping[str, Shape],
-    aliases: Mapping[str, str],
-    read_torch: Callable[[str], Values],
-) -> Hints:
+def read_hints(pairs: Any, ignore: Any, torch: TorchModel, flax: FlaxModel) -> Hints:
     if not isinstance(pairs, Mapping | None):
         raise TypeError(f"pairs must map Flax names to torch names, got {type(pairs).__name__}")
-    hints, torch_names = Hints(), [*torch_shapes, *aliases]
+    hints, torch_names = Hints(), [*torch.shapes, *torch.aliases]
     for name in [ignore] if isinstance(ignore, str) else ignore:
-        _require(name, "ignore", "either model", [*torch_names, *flax_shapes])
-        hints.ignored_torch.update(_find(name, torch_shapes))
-        hints.ignored_flax.update(_find(name, flax_shapes))
+        _require(name, "ignore", "either model", [*torch_names, *flax.shapes])
+        hints.ignored_torch.update(_find(name, torch.shapes))
+        hints.ignored_flax.update(_find(name, flax.shapes))
 
     for key, value in (pairs or {}).items():
-        ours = _require(key, "pairs", "the Flax model", flax_shapes)
+        ours = _require(key, "pairs", "the Flax model", flax.shapes)
         has_functions = isinstance(value, tuple | list) and any(map(callable, value))
         if has_functions and (
             len(value) != 3 or not all(map(callable, value[1:])) or len(ours) > 1
@@ -55,7 +50,7 @@ def read_hints(
             )
         names = value[0] if has_functions else value
         found = [
-            aliases.get(weight, weight)
+            torch.aliases.get(weight, weight)
             for name in (names if isinstance(names, tuple | list) else [names])
             for weight in _require(name, "pairs", "the torch model", torch_names)
         ]
@@ -63,12 +58,12 @@ def read_hints(
             hints.allowed |= dict.fromkeys(ours, found)
             continue
         (name,), custom = ours, Custom(tuple(found), *value[1:])
-        values = [read_torch(source).astype(np.float32) for source in found]
+        values = [torch.real_value(source).astype(np.float32) for source in found]
         result = np.asarray(custom.forward(*values))
-        if result.shape != flax_shapes[name]:
+        if result.shape != flax.shapes[name]:
             raise ValueError(
                 f"pairs[{key!r}]: forward gives shape {result.shape}, "
-                f"but {name} has {flax_shapes[name]}"
+                f"but {name} has {flax.shapes[name]}"
             )
         if pieces := _as_pieces(name, custom, [x.shape for x in values]):
             hints.pieces[name] = pieces

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, overload
 
-from dualutils._core import validation
 from dualutils._core.arrays import read_step
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.types import Array
@@ -25,7 +24,6 @@ class Link:
 
     def __init__(self, _weights: WeightMap, _report: Report, _accepted: bool = False) -> None:
         self._weights, self._report, self._accepted = _weights, _report, _accepted
-        self._to_flax, self._to_torch = Direction.to_flax(_weights), Direction.to_torch(_weights)
 
     def __repr__(self) -> str:
         paired = len(self._weights.by_flax) + len(self._weights.custom)
@@ -69,8 +67,7 @@ class Link:
             ValueError: If the link has unmatched weights or findings, or `source` or `target` does
                 not fit it. Nothing has been written then.
         """
-        self._require_usable()
-        return convert(self._to_flax, source, target, validation.flag("gradients", gradients))
+        return convert(Direction.to_flax(self._usable()), source, target, gradients)
 
     @overload
     def to_torch(self, source: Any, target: None = None, *, gradients: bool = False) -> Any: ...
@@ -93,8 +90,7 @@ class Link:
         Raises:
             ValueError: As for `to_flax`.
         """
-        self._require_usable()
-        return convert(self._to_torch, source, target, validation.flag("gradients", gradients))
+        return convert(Direction.to_torch(self._usable()), source, target, gradients)
 
     def make_optax(
         self,
@@ -127,8 +123,7 @@ class Link:
         """
         from dualutils.port._optimizers import rules
 
-        self._require_usable()
-        return rules.make_optax(self._weights, model, optimizer, schedule, max_norm)
+        return rules.make_optax(self._usable(), model, optimizer, schedule, max_norm)
 
     def optimizer_to_flax(
         self, model: Any, optimizer: Any, target: _Target, *, step: int | Array | None = None
@@ -150,8 +145,7 @@ class Link:
         """
         from dualutils.port._optimizers import moments
 
-        self._require_usable()
-        filled: _Target = moments.to_flax(self._weights, model, optimizer, target, _step(step))
+        filled: _Target = moments.to_flax(self._usable(), model, optimizer, target, _step(step))
         return filled
 
     def optimizer_to_torch(self, source: Any, model: Any, optimizer: _Target) -> _Target:
@@ -171,8 +165,7 @@ class Link:
         """
         from dualutils.port._optimizers import moments
 
-        self._require_usable()
-        moments.to_torch(self._weights, source, model, optimizer)
+        moments.to_torch(self._usable(), source, model, optimizer)
         return optimizer
 
     def check_optimizer(
@@ -194,8 +187,7 @@ class Link:
         """
         from dualutils.port._optimizers import check
 
-        self._require_usable()
-        return check.compare(self._weights, model, optimizer, tx, params, _step(step))
+        return check.compare(self._usable(), model, optimizer, tx, params, _step(step))
 
     def save(self, path: StrPath) -> None:
         """Write the link and its report as JSON, atomically.
@@ -208,7 +200,7 @@ class Link:
         """
         _file.write(as_path("path", path), self._weights, self._report, self._accepted)
 
-    def _require_usable(self) -> None:
+    def _usable(self) -> WeightMap:
         report = self._report
         if report.unmatched_torch or report.unmatched_flax:
             raise ValueError(f"the link has unmatched weights, so nothing was moved.\n{report}")
@@ -217,6 +209,7 @@ class Link:
                 "the linked models differ, so nothing was moved. Mend them and match again, or "
                 f"use link.accept_findings() if they are meant to differ.\n{report}"
             )
+        return self._weights
 
 
 def _step(step: int | Array | None) -> int | None:

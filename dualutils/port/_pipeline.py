@@ -50,7 +50,7 @@ class Attempt(NamedTuple):
 def pair_models(
     torch: TorchModel, flax: FlaxModel, inputs: Sequence[Values], pairs: Any, ignore: Any
 ) -> tuple[WeightMap, Report]:
-    hints = read_hints(pairs, ignore, torch.shapes, flax.shapes, torch.aliases, torch.real_value)
+    hints = read_hints(pairs, ignore, torch, flax)
     attempts, errors = [], []
     layouts = list(_layouts(inputs))
     if torch.has_convolutions and not flax.has_own_call:  # Flax's own take channels last.

@@ -8,7 +8,6 @@ same in both directions.
 import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualutils.port._copying import copy
-from dualutils.port._views import Indices, Shape, Values, View, strided
+from dualutils.port._views import Indices, Shape, Values, View, group, strided
 
 Reader = Callable[[str], Values]
 CONFIGS = ("config", "generation_config")
@@ -75,7 +74,12 @@ class Hub(NamedTuple):
     configs: Mapping[str, str] = {}  # JSON, for those of `CONFIGS` that the model has.
 
     def by_weight(self) -> dict[str, list[Piece]]:
-        return _group(self.stored, lambda piece: piece.torch.weight)
+        return group(self.stored, lambda piece: piece.torch.weight)
+
+
+def size_of(pieces: Iterable[Piece]) -> int:
+    """How many elements the pieces fill."""
+    return sum(piece.size for piece in pieces if not piece.added)
 
 
 def pair_views(
@@ -170,7 +174,7 @@ def read_view(
 def to_torch(pieces: Sequence[Piece], result: Values, read: Reader, *, linear: bool) -> Values:
     """Fill a torch weight from Flax's. Of two summed biases, the first takes the whole sum."""
     read = functools.cache(read)
-    if sum(piece.size for piece in pieces if not piece.added) < result.size:
+    if size_of(pieces) < result.size:
         result[...] = 0
     for piece in pieces:
         if linear or not piece.added:
@@ -181,10 +185,9 @@ def to_torch(pieces: Sequence[Piece], result: Values, read: Reader, *, linear: b
 
 
 def _allocate(shape: Shape, dtype: Any, pieces: Sequence[Piece]) -> Values:
-    size = math.prod(shape)
-    is_covered = sum(piece.size for piece in pieces if not piece.added) == size
-    length = size * np.dtype(dtype).itemsize
-    raw = (np.empty if is_covered else np.zeros)(length + _ALIGNMENT, np.uint8)
+    allocate = np.empty if size_of(pieces) == math.prod(shape) else np.zeros
+    length = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = allocate(length + _ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % _ALIGNMENT
     aligned: Values = raw[start : start + length].view(dtype).reshape(shape)
     return aligned
@@ -231,17 +234,16 @@ class WeightMap:
 
     @functools.cached_property
     def by_flax(self) -> dict[str, list[Piece]]:
-        return _group(self.pieces, lambda piece: piece.flax.weight)
+        return group(self.pieces, lambda piece: piece.flax.weight)
 
     @functools.cached_property
     def copied(self) -> list[str]:
         """The torch weights that are used twice, where Flax has a copy for each use."""
-        sizes = {name: sum(piece.size for piece in own) for name, own in self.by_torch.items()}
-        return [name for name, size in sizes.items() if size > math.prod(self.torch_shapes[name])]
+        return [n for n, p in self.by_torch.items() if size_of(p) > math.prod(self.torch_shapes[n])]
 
     @functools.cached_property
     def by_torch(self) -> dict[str, list[Piece]]:
-        return _group(self.pieces, lambda piece: piece.torch.weight)
+        return group(self.pieces, lambda piece: piece.torch.weight)
 
     def sources_of_flax(self, name: str) -> list[str]:
         """The torch weights that a Flax weight is made from."""
@@ -293,15 +295,7 @@ class WeightMap:
                 "apart, so gradients and moments have no equal. Tie them in both, or in neither"
             )
 
-    def unmapped_part(self, name: str, value: Values) -> Values:
-        """The elements of a torch weight that no piece holds."""
+    def would_lose(self, name: str, value: Values) -> bool:
+        """Whether a torch weight has values other than zero where no piece holds it."""
         windows = [(piece.torch, piece.shape) for piece in self.by_torch[name]]
-        part: Values = value[count_uses(windows, self.torch_shapes[name]) == 0]
-        return part
-
-
-def _group(pieces: Iterable[Piece], key: Callable[[Piece], str]) -> dict[str, list[Piece]]:
-    groups = defaultdict(list)
-    for piece in pieces:
-        groups[key(piece)].append(piece)
-    return dict(groups)
+        return bool(value[count_uses(windows, self.torch_shapes[name]) == 0].any())

@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 
 from dualutils._core.terminal import format_table
 from dualutils.port._recipes import WeightMap
@@ -69,13 +69,8 @@ class Report:
         parts = [verdict + error]
         if self.findings:
             rows = [
-                [
-                    f.torch_layer,
-                    f.flax_layer,
-                    "" if math.isnan(f.error) else f"{f.error:.1e}",
-                    f.cause,
-                ]
-                for f in self.findings
+                [theirs, ours, "" if math.isnan(size) else f"{size:.1e}", cause]
+                for theirs, ours, size, cause in map(astuple, self.findings)
             ]
             parts.append(format_table(["torch", "Flax", "error", "cause"], rows))
         unmatched = {"torch": self.unmatched_torch, "Flax": self.unmatched_flax}

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,14 @@ from numpy.typing import NDArray
 Values: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
 Shape: TypeAlias = tuple[int, ...]
+_Item = TypeVar("_Item")
+
+
+def group(items: Iterable[_Item], key: Callable[[_Item], Any]) -> dict[Any, list[_Item]]:
+    groups: dict[Any, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def c_strides(shape: Sequence[int]) -> Shape:
@@ -84,7 +92,7 @@ class View:
 
     def merge(self, *groups: Sequence[int]) -> "View":
         """One axis for each group of axes. Every axis must be in a group."""
-        axes = tuple(_outer_sum([self.axes[axis] for axis in group]) for group in groups)
+        axes = tuple(_outer_sum([self.axes[axis] for axis in own]) for own in groups)
         return View(self.weight, axes, self.offset)
 
     def reshape(self, shape: Sequence[int]) -> "View | None":

@@ -48,11 +48,8 @@ def torch_tensors(model: Any) -> dict[str, Any]:
     for module in model.modules() if fsdp else ():
         if fsdp and isinstance(module, fsdp.FSDPModule):
             module.reshard()  # After a forward pass it may still show gathered copies.
-    named = [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ]
-    return {plain_name(name): x for name, x in named}
+    kinds = model.named_parameters, model.named_buffers
+    return {plain_name(name): x for named in kinds for name, x in named(remove_duplicate=False)}
 
 
 def whole(x: Any) -> Any:

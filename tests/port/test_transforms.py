@@ -143,3 +143,13 @@ def test_nnx_gru_has_no_b_hn():
     expected = net(torch.from_numpy(SEQUENCES)).detach()
     actual = models.run_flax(link.to_flax(net, flax_net), SEQUENCES)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_a_folder_gets_the_sum_of_two_biases_once(tmp_path):
+    net = TorchNet(lambda m, x: m.cell(x, x.flip(0)), cell=nn.RNNCell(4, 4))
+    layers = {"a": nnx.Linear(4, 4, **RNGS), "b": nnx.Linear(4, 4, use_bias=False, **RNGS)}
+    flax_net = FlaxNet(lambda m, x: jax.nn.tanh(m.a(x) + m.b(x[::-1])), **layers)
+    link = du.port.match(net, flax_net, VECTORS)
+    back = du.checkpoint.load(link.to_torch(link.to_flax(net), tmp_path), backend="torch")
+    summed = (net.cell.bias_ih + net.cell.bias_hh).detach()
+    assert torch.equal(back["cell.bias_ih"] + back["cell.bias_hh"], summed)

@@ -16,6 +16,7 @@ from dualutils.port._search.problem import tolerance_after
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.graph import LAYOUT_OPS, Node, ancestors
 from dualutils.port._tracing.torch_model import TorchModel
+from dualutils.port._views import group
 
 # To name a new cause, add a function here. It sees every stretch, whether it differs or not.
 CAUSES: list[Callable[[Stretch], Iterable[Cause]]] = [
@@ -42,10 +43,9 @@ def diagnose(
     for step, partner, stretch in _stretches(torch, flax, trace, matcher, weights):
         layers = ("output", "output")
         if step.site and partner:
-            layers = torch.layer_of(partner), flax.layer_of(step.site.weight)
-        is_blind = _uses(stretch.torch, outcome.unmatched_torch) or _uses(
-            stretch.flax, outcome.unmatched_flax
-        )
+            layers = stretch.layers_of(partner, step.site.weight)
+        is_blind = _uses(stretch.torch, outcome.unmatched_torch)
+        is_blind |= _uses(stretch.flax, outcome.unmatched_flax)
         finders = [find for find in CAUSES if not (is_blind and find in _BY_VALUES)]
         causes = [cause for find in finders for cause in find(stretch)]
         for cause in causes:
@@ -56,23 +56,15 @@ def diagnose(
             is_echo = any(x in wrong for node in step.region for x in node.inputs)
             is_explained = any(cause.explains >= stretch.error for cause in causes)
             if not (is_echo or is_blind or is_explained):
-                unexplained.append(
-                    Finding(
-                        *layers,
-                        stretch.error,
-                        _what_is_known(stretch, matcher.problem.vocabularies),
-                    )
-                )
+                known = _what_is_known(stretch, matcher.problem.vocabularies)
+                unexplained.append(Finding(*layers, stretch.error, known))
             wrong.update(_spoiled(stretch))
             if step.site and step.forced is not None:
                 wrong.discard(step.site.input)
     ordered = [finding for _, finding in sorted(explained, key=lambda item: item[0])]
     ordered += [*training.missing_biases(torch, flax, weights), *unexplained]
     # A scanned or recurrent layer has the same fault on every pass.
-    distinct: dict[tuple[str, ...], Finding] = {}
-    for finding in ordered:
-        distinct.setdefault((finding.torch_layer, finding.flax_layer, finding.cause), finding)
-    return list(distinct.values())
+    return [first for first, *_ in group(ordered, str).values()]
 
 
 def _stretches(
@@ -114,7 +106,7 @@ def _uses(side: Side, weights: Collection[str]) -> bool:
 
 def _position(stretch: Stretch, cause: Cause) -> int:
     nodes = stretch.flax.nodes
-    for node in nodes if cause.layers else ():
+    for node in nodes:
         layers = [stretch.flax.layer_of(x.view.weight) for x in node.inputs if x.view]
         if cause.layers and cause.layers[1] in layers:
             return node.index

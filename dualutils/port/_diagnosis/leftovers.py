@@ -57,8 +57,6 @@ def tied_only_in_flax(matcher: Matcher, outcome: Outcome) -> Iterator[tuple[str,
     for step in matcher.steps:
         call, site = matcher.partner_of(step), step.site
         if site and call and step.error <= matcher.problem.tolerance and site.shape == call.shape:
-            is_spare = (
-                call.weight in outcome.unmatched_torch and call.weight not in weights.by_torch
-            )
-            if is_spare and site.weight in weights.by_flax:
+            is_spare = call.weight in outcome.unmatched_torch
+            if is_spare and call.weight not in weights.by_torch and site.weight in weights.by_flax:
                 yield call.weight, site.weight

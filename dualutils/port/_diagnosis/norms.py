@@ -46,11 +46,7 @@ def _pairs(stretch: Stretch) -> Iterator[tuple[Norm, Norm, tuple[str, str] | Non
     for ours in flax:
         sources = {source for weight in ours.weights for source in stretch.sources(weight)}
         if theirs := next((norm for norm in torch if sources.intersection(norm.weights)), None):
-            layers = (
-                stretch.torch.layer_of(theirs.weights[0]),
-                stretch.flax.layer_of(ours.weights[0]),
-            )
-            yield theirs, ours, layers
+            yield theirs, ours, stretch.layers_of(theirs.weights[0], ours.weights[0])
     bare = [[norm for norm in norms if not norm.weights] for norms in (torch, flax)]
     if len(bare[0]) == len(bare[1]):
         yield from ((theirs, ours, None) for theirs, ours in zip(*bare, strict=True))

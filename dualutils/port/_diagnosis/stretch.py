@@ -45,6 +45,9 @@ class Stretch:
     def differs(self) -> bool:
         return self.error > self.tolerance
 
+    def layers_of(self, torch_weight: str, flax_weight: str) -> tuple[str, str]:
+        return self.torch.layer_of(torch_weight), self.flax.layer_of(flax_weight)
+
 
 class Cause(NamedTuple):
     """Without `layers`, it is reported at the layer that ends the stretch."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from dualutils.port._diagnosis.stretch import Cause, Stretch
-from dualutils.port._recipes import WeightMap
+from dualutils.port._recipes import WeightMap, size_of
 from dualutils.port._report import Finding
 from dualutils.port._tracing.flax_model import FlaxModel, FlaxTrace
 from dualutils.port._tracing.torch_model import TorchModel
@@ -36,16 +36,15 @@ def layer_findings(
             position = trace.graph.uses[leaves[0]].applied_to.index
             owners.setdefault(flax.layer_of(name), (position, weights.sources_of_flax(name)[0]))
     ours = [layer for layer, settings in trace.settings.items() if settings["kind"] == "Dropout"]
-    theirs = [
-        name for name, module in torch.module.named_modules() if isinstance(module, _DROPOUTS)
-    ]
+    modules = dict(torch.module.named_modules())
+    theirs = [name for name, module in modules.items() if isinstance(module, _DROPOUTS)]
     dropouts = dict(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else {}
 
     for layer, settings in trace.settings.items():
         position, source = owners.get(layer, (trace.graph.marks.get(layer, 0), None))
         partner = torch.layer_of(source) if source else dropouts.get(layer, "")
         is_norm = settings["kind"] == "BatchNorm"
-        is_alone = settings.get("training") and not _is_training(torch, partner)
+        is_alone = settings.get("training") and not modules.get(partner, torch.module).training
         if is_alone and (is_norm or _rate(settings)):
             what, switch = (
                 ("BatchNorm", "use_running_average") if is_norm else ("Dropout", "deterministic")
@@ -58,10 +57,6 @@ def layer_findings(
         if is_norm and source and hasattr(module := torch.owner_of(source), "momentum"):
             for error, cause in _momentum(module.momentum, settings["momentum"]):
                 yield position, Finding(partner, layer, error, cause)
-
-
-def _is_training(torch: TorchModel, layer: str) -> bool:
-    return bool(dict(torch.module.named_modules()).get(layer, torch.module).training)
 
 
 def _momentum(torch: object, flax: float) -> Iterator[tuple[float, str]]:
@@ -82,7 +77,7 @@ def _rate(settings: dict[str, float]) -> float:
 
 def missing_biases(torch: TorchModel, flax: FlaxModel, weights: WeightMap) -> Iterator[Finding]:
     for name in weights.zero:
-        if weights.unmapped_part(name, torch.real_value(name)).any():
+        if weights.would_lose(name, torch.real_value(name)):
             yield Finding(
                 torch.layer_of(name),
                 flax.layer_of(weights.sources_of_torch(name)[0]),
@@ -122,17 +117,12 @@ def notes(torch: TorchModel, trace: FlaxTrace, weights: WeightMap) -> Iterator[s
         yield f"The weights of {shifted} are shifted, as is make_optax's weight decay."
     if copied := ", ".join(weights.copied):
         yield f"Only torch ties {copied}. Flax's copies move back only while they are equal."
-    if longer := [
-        n
-        for n, own in weights.by_flax.items()
-        if sum(p.size for p in own) < math.prod(weights.flax_shapes[n])
-    ]:
+    sizes = {name: math.prod(shape) for name, shape in weights.flax_shapes.items()}
+    if longer := [name for name, own in weights.by_flax.items() if size_of(own) < sizes[name]]:
         yield f"Flax pads the vocabulary of {', '.join(longer)}. The padding gets zeros."
-    padded = [
-        n for n in weights.by_torch if getattr(torch.owner_of(n), "padding_idx", None) is not None
-    ]
-    if padded:
-        yield f"torch gives the padding row of {_layers(torch, padded)} no gradient, and Flax does."
+    rows = {name: getattr(torch.owner_of(name), "padding_idx", None) for name in weights.by_torch}
+    if padded := _layers(torch, [name for name, row in rows.items() if row is not None]):
+        yield f"torch gives the padding row of {padded} no gradient, and Flax does."
 
 
 def _layers(torch: TorchModel, weights: list[str]) -> str:

@@ -36,10 +36,7 @@ def convolution(stretch: Stretch) -> Iterator[Cause]:
         partner = stretch.partners.get(node)
         if node.op != "conv" or partner is None or partner.op != "conv":
             continue
-        layers = (
-            stretch.torch.layer_of(weight_behind(partner.inputs[1])),
-            stretch.flax.layer_of(weight_behind(node.inputs[1])),
-        )
+        layers = stretch.layers_of(weight_behind(partner.inputs[1]), weight_behind(node.inputs[1]))
         is_same = stretch.settings.get(layers[1], {}).get("padding") == "SAME"
         torch, flax = _torch_conv(partner), _flax_conv(node)._replace(is_same=is_same)
         if math.prod(node.shape) != math.prod(partner.shape):
@@ -66,14 +63,9 @@ def _after_cut(window: Window, conv: Node, axes: Sequence[int]) -> Window:
         node = node.users[0]
     if len(node.users) != 1 or "limit_indices" not in (cut := node.users[0].params):
         return window
-    padding = tuple(
-        (
-            int(low - step * cut["start_indices"][i]),
-            int(high - step * (conv.shape[i] - cut["limit_indices"][i])),
-        )
-        for (low, high), step, i in zip(window.padding, window.strides, axes, strict=True)
-    )
-    return window._replace(padding=padding)
+    cuts = np.c_[cut["start_indices"], np.subtract(conv.shape, cut["limit_indices"])][list(axes)]
+    padding = window.padding - cuts * np.c_[list(window.strides)]
+    return window._replace(padding=tuple(map(tuple, padding.tolist())))
 
 
 def pool(stretch: Stretch) -> Iterator[Cause]:
@@ -89,12 +81,8 @@ def pool(stretch: Stretch) -> Iterator[Cause]:
         causes = list(_compare(torch, flax, f" of the {kind}_pool before this"))
         # Explicit padding on one side can make up for a pool's on the other.
         yield from (cause for cause in causes if stretch.differs or cause.explains == 0)
-        if (
-            kind == "avg"
-            and counts != we_count
-            and any(map(any, torch.padding))
-            and stretch.differs
-        ):
+        is_padded = any(map(any, torch.padding))
+        if kind == "avg" and counts != we_count and is_padded and stretch.differs:
             who = "torch's average counts" if counts else "Flax's average counts"
             yield Cause(
                 f"In the avg_pool before this, only {who} the padding. "

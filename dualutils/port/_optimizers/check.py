@@ -5,6 +5,7 @@ start from the same made-up moments, since torch's rate is known only at the ste
 """
 
 import copy
+import functools
 import math
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -16,11 +17,13 @@ from dualutils._core import trees
 from dualutils.port import _weights
 from dualutils.port._containers import Names
 from dualutils.port._optimizers import groups, moments
-from dualutils.port._optimizers.groups import Parameter
+from dualutils.port._optimizers.groups import Parameter, Parameters
 from dualutils.port._recipes import WeightMap
 from dualutils.port._report import Finding, Report
 from dualutils.port._search.alignment import relative_error
 from dualutils.port._views import Values
+
+Arrays = dict[str, Values]  # By torch name.
 
 _TOLERANCE = 2e-4  # optax takes 1 - 0.999 in float32, which is off by 5e-5.
 _GRADIENT_NORM = 0.05  # Too small for the usual clipping, which torch does outside the optimiser.
@@ -67,20 +70,16 @@ def compare(
         from flax import nnx
 
         params = nnx.state(params, nnx.Param)
-    slots = Names.of_flax(weights).locate("params", params)
     step = groups.steps_taken(parameters) if step is None else step
     if step is None and not any(p.state or "initial_lr" in p.group for p in parameters.values()):
         step = 0
 
-    frozen = groups.frozen_weights(weights, model)
     failed: dict[str, dict[str, float]] = defaultdict(dict)
     explained: set[str] = set()
     largest = 0.0
     for trial in (trial for trial in _TRIALS if trial.has_history or not step):
         try:
-            steps = _one_step(
-                weights, optimizer, parameters, frozen, tx, params, slots, step, trial
-            )
+            steps = _one_step(weights, model, optimizer, tx, params, step, trial)
         except _CannotCarry as refusal:
             return Report(math.nan, [Finding("optimizer", "tx", math.nan, f"{refusal.__cause__}.")])
         for name, (ours, theirs) in steps.items():
@@ -102,49 +101,35 @@ class _CannotCarry(Exception):
 
 
 def _one_step(
-    weights: WeightMap,
-    optimizer: Any,
-    parameters: dict[str, Parameter],
-    frozen: set[str],
-    tx: Any,
-    params: Any,
-    slots: dict[trees.Path, tuple[str, Any]],
-    step: int | None,
-    trial: Trial,
+    weights: WeightMap, model: Any, optimizer: Any, tx: Any, params: Any, step: Any, trial: Trial
 ) -> dict[str, tuple[Values, Values]]:
     """How far optax and torch move each Flax weight. torch works in float64."""
+    slots = Names.of_flax(weights).locate("params", params)
     rng, shapes = np.random.default_rng(0), weights.torch_shapes
     count = sum(map(math.prod, shapes.values()))
     size = trial.gradient_size or _GRADIENT_NORM / math.sqrt(count)
 
-    def draw(scale: float) -> dict[str, Values]:
-        values = {name: scale * rng.standard_normal(shape) for name, shape in shapes.items()}
-        return {name: np.asarray(value) for name, value in values.items()}
+    def draw(scale: float) -> Arrays:
+        return {name: rng.normal(0, scale, shape) for name, shape in shapes.items()}
 
-    def draw_gradients() -> dict[str, Values]:
+    def flax_weight(name: str, values: Arrays, linear: bool = False) -> Values:
+        return weights.flax_weight(name, values.__getitem__, float, linear=linear)
+
+    def draw_gradients() -> Arrays:
         """By way of Flax, so that two biases that it sums have one gradient."""
-        drawn = draw(size)
-        flax = {
-            n: weights.flax_weight(n, drawn.__getitem__, float, linear=True)
-            for n in weights.by_flax
-        }
-        return {
-            n: weights.torch_weight(n, flax.__getitem__, float, linear=True)
-            for n in weights.by_torch
-        }
+        read = functools.partial(flax_weight, values=draw(size), linear=True)
+        return {n: weights.torch_weight(n, read, float, linear=True) for n in weights.by_torch}
 
-    def in_flax(values: dict[str, Values], *, linear: bool) -> Any:
+    def in_flax(values: Arrays, *, linear: bool) -> Any:
         def leaf(path: trees.Path, like: Any) -> Values:
             if path not in slots:
                 return np.zeros(like.shape, np.float32)
-            return weights.flax_weight(
-                slots[path][0], values.__getitem__, np.float32, linear=linear
-            )
+            return flax_weight(slots[path][0], values, linear).astype(np.float32)
 
         return trees.map_leaves(leaf, params)
 
     start = draw(trial.weight_size)
-    clone, copies = _clone(optimizer, parameters)
+    clone, copies = _clone(optimizer, groups.trained_parameters(weights, model, optimizer))
     for _ in range(3 * trial.has_history):
         _torch_step(clone, copies, start, draw_gradients())
     copies = {name: p._replace(state=clone.state[p.tensor]) for name, p in copies.items()}
@@ -152,7 +137,8 @@ def _one_step(
         state["step"].fill_(step or 0)
 
     flax_params, gradients = in_flax(start, linear=False), draw_gradients()
-    gradients |= {n: gradients[n] + trial.frozen_gradient for n in frozen if n in gradients}
+    for name in groups.frozen_weights(weights, model) & gradients.keys():
+        gradients[name] += trial.frozen_gradient
     state = tx.init(flax_params)
     if trial.has_history:
         try:
@@ -164,14 +150,14 @@ def _one_step(
     updates, _ = tx.update(in_flax(gradients, linear=True), state, flax_params)
     end = start | _torch_step(clone, copies, start, gradients)
 
-    steps, updates = {}, trees.flatten(updates)
-    for path, (name, _) in slots.items():
-        before, after = (weights.flax_weight(name, x.__getitem__, float) for x in (start, end))
-        steps[name] = np.asarray(updates[path], float), after - before
-    return steps
+    ours = trees.flatten(updates)
+    return {
+        name: (np.asarray(ours[path], float), flax_weight(name, end) - flax_weight(name, start))
+        for path, (name, _) in slots.items()
+    }
 
 
-def _clone(optimizer: Any, parameters: dict[str, Parameter]) -> tuple[Any, dict[str, Parameter]]:
+def _clone(optimizer: Any, parameters: Parameters) -> tuple[Any, Parameters]:
     """A fresh optimiser with the same settings, on the CPU."""
     tensors = {
         name: torch.zeros(p.tensor.shape, dtype=torch.float64) for name, p in parameters.items()
@@ -193,12 +179,7 @@ def _clone(optimizer: Any, parameters: dict[str, Parameter]) -> tuple[Any, dict[
     return clone, {name: Parameter(x, group_of[id(x)], {}) for name, x in tensors.items()}
 
 
-def _torch_step(
-    optimizer: Any,
-    copies: dict[str, Parameter],
-    start: dict[str, Values],
-    gradients: dict[str, Values],
-) -> dict[str, Values]:
+def _torch_step(optimizer: Any, copies: Parameters, start: Arrays, gradients: Arrays) -> Arrays:
     for name, (x, _, _) in copies.items():
         x.copy_(torch.from_numpy(start[name]))
         x.grad = torch.tensor(gradients[name])

@@ -15,7 +15,10 @@ class Parameter(NamedTuple):
     state: dict[str, Any]
 
 
-def trained_parameters(weights: WeightMap, model: Any, optimizer: Any) -> dict[str, Parameter]:
+Parameters = dict[str, Parameter]
+
+
+def trained_parameters(weights: WeightMap, model: Any, optimizer: Any) -> Parameters:
     """The paired weights that the optimiser moves."""
     validation.require_type("model", model, torch.nn.Module)
     validation.require_type("optimizer", optimizer, torch.optim.Optimizer)
@@ -45,7 +48,7 @@ def frozen_weights(weights: WeightMap, model: Any) -> set[str]:
     return {name for name, x in located if not x.requires_grad}
 
 
-def steps_taken(parameters: dict[str, Parameter]) -> int | None:
+def steps_taken(parameters: Parameters) -> int | None:
     """None if the optimiser does not count, or cannot be told from one that has not started."""
     return max(
         (int(p.state["step"]) for p in parameters.values() if "step" in p.state), default=None

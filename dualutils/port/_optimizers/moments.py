@@ -11,7 +11,7 @@ from dualutils._core import trees
 from dualutils.port import _weights
 from dualutils.port._containers import Names
 from dualutils.port._optimizers import groups
-from dualutils.port._optimizers.groups import Parameter
+from dualutils.port._optimizers.groups import Parameters
 from dualutils.port._optimizers.optax_state import Contents, Moment, contents_of
 from dualutils.port._recipes import WeightMap
 from dualutils.port._views import Values
@@ -34,11 +34,7 @@ def to_flax(weights: WeightMap, model: Any, optimizer: Any, target: Any, step: i
 
 
 def fill_state(
-    weights: WeightMap,
-    optimizer: Any,
-    parameters: dict[str, Parameter],
-    state: Any,
-    step: int | None,
+    weights: WeightMap, optimizer: Any, parameters: Parameters, state: Any, step: int | None
 ) -> Any:
     """A copy of an optax state that holds the parameters' moments."""
     contents = contents_of(state, Names.of_flax(weights))
@@ -57,10 +53,7 @@ def fill_state(
             else:
                 value = np.zeros(like.shape, _weights.dtype_of(like))
             new[path] = _weights.place_like(value, like)
-        if (
-            moment.counter is not None
-            and (own := _own_step(weights, parameters, moment)) is not None
-        ):
+        if moment.counter and (own := _own_step(weights, parameters, moment)) is not None:
             new[moment.counter] = _count(own, contents.counters[moment.counter])
     return trees.map_leaves(lambda path, leaf: new.get(path, leaf), state)
 
@@ -95,9 +88,7 @@ def to_torch(weights: WeightMap, source: Any, model: Any, optimizer: Any) -> Non
     optimizer.load_state_dict(saved)
 
 
-def _torch_moment(
-    weights: WeightMap, parameters: Mapping[str, Parameter], moment: Moment, name: str
-) -> Values:
+def _torch_moment(weights: WeightMap, parameters: Parameters, moment: Moment, name: str) -> Values:
     value = parameters[name].state.get(moment.key) if name in parameters else None
     if value is None:
         return np.zeros(weights.torch_shapes[name], np.float32)
@@ -118,9 +109,7 @@ def _rate_factor(moment: Moment, group: Mapping[str, Any]) -> float:
     return -float(group["lr"]) if moment.includes_rate else 1.0
 
 
-def _own_step(
-    weights: WeightMap, parameters: Mapping[str, Parameter], moment: Moment
-) -> int | None:
+def _own_step(weights: WeightMap, parameters: Parameters, moment: Moment) -> int | None:
     """torch counts for each weight, and optax for all the weights of a state."""
     steps = {
         int(parameters[source].state["step"]): source
@@ -138,16 +127,12 @@ def _own_step(
 
 
 def _require_same_moments(
-    weights: WeightMap, optimizer: Any, parameters: Mapping[str, Parameter], contents: Contents
+    weights: WeightMap, optimizer: Any, parameters: Parameters, contents: Contents
 ) -> None:
-    held: dict[str, list[str]] = {}
-    for moment in contents.moments:
-        for name in moment.leaves:
-            held.setdefault(name, []).append(moment.key)
     for name, parameter in parameters.items():
         theirs = sorted(groups.moments_of(optimizer, parameter.group))
         for flax in weights.sources_of_torch(name):
-            if (ours := sorted(held.get(flax, []))) != theirs:
+            if (ours := sorted(m.key for m in contents.moments if flax in m.leaves)) != theirs:
                 other = f", beside {', '.join(contents.unknown)}" if contents.unknown else ""
                 raise ValueError(
                     f"torch's {type(optimizer).__name__} keeps "

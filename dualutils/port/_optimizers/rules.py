@@ -19,8 +19,9 @@ from dualutils.port._recipes import WeightMap
 
 Group = Mapping[str, Any]
 _FROZEN = "frozen"
+_DECOUPLED = "decoupled_weight_decay"  # AdamW is Adam with this set.
 _SETTINGS = (
-    *("lr", "initial_lr", "lr_decay", "weight_decay", "decoupled_weight_decay", "maximize"),
+    *("lr", "initial_lr", "lr_decay", "weight_decay", _DECOUPLED, "maximize"),
     *("momentum", "dampening", "nesterov", "betas", "eps", "amsgrad", "alpha", "centered"),
     "initial_accumulator_value",
 )
@@ -79,9 +80,7 @@ def make_optax(
         raise ValueError(f"{type(optimizer).__name__} has no equal in optax; torch's {known} have")
     factors = schedules.for_each_group(optimizer, schedule, groups.steps_taken(parameters))
     for name in {piece.torch.weight for piece in weights.pieces if piece.added} & parameters.keys():
-        if parameters[name].group["weight_decay"] and not _is_decoupled(
-            optimizer, parameters[name].group
-        ):
+        if (group := parameters[name].group)["weight_decay"] and not group.get(_DECOUPLED):
             raise ValueError(
                 f"Flax holds {name} in a sum, so it cannot add weight decay to its gradient; use "
                 "AdamW, or put the recurrent biases in a group without weight decay"
@@ -175,13 +174,9 @@ def _rule(optimizer: Any, group: Group, schedule: Schedule | None) -> Any:
     core = list(_RULES[type(optimizer)](group))
     return optax.chain(
         *[optax.scale(-1.0)] * group.get("maximize", False),
-        *([*core, *decay] if _is_decoupled(optimizer, group) else [*decay, *core]),
+        *([*core, *decay] if group.get(_DECOUPLED) else [*decay, *core]),
         optax.scale_by_learning_rate(_rate(group, schedule)),
     )
-
-
-def _is_decoupled(optimizer: Any, group: Group) -> bool:
-    return bool(group.get("decoupled_weight_decay")) or type(optimizer) is torch.optim.AdamW
 
 
 def _rate(group: Group, schedule: Schedule | None) -> float | Schedule:

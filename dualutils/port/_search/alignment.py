@@ -90,23 +90,16 @@ def _last_factors(shape: Shape, count: int) -> Shape:
     return next((tail for tail in tails if math.prod(tail) == count), (count,))
 
 
-def as_torch_output(flax: Values, torch: Values) -> Values:
-    """A Flax output with its channels moved to where torch has them, if that fits better."""
-    candidates = [flax, np.moveaxis(flax, -1, 1)] if flax.ndim > 2 else [flax]
-    fitting = [x for x in candidates if x.squeeze().shape == torch.squeeze().shape]
-    return min(fitting, key=lambda x: relative_error(x, torch), default=flax)
-
-
 def output_error(flax: Values, torch: Values) -> float:
+    """With Flax's channels moved to where torch has them, if that fits better."""
     if flax.ndim == torch.ndim > 0 and (flax[..., torch.shape[-1] :] < -1e3).all():
         flax = flax[..., : torch.shape[-1]]  # The masked logits of a padded vocabulary.
-    flax = as_torch_output(flax, torch)
-    is_comparable = flax.squeeze().shape == torch.squeeze().shape
-    both_masked = is_comparable and np.isinf(torch).any()  # Logits of -inf, say.
-    if both_masked:
-        keep = (flax.reshape(torch.shape) != torch) | np.isfinite(torch)
-        flax, torch = flax.reshape(torch.shape)[keep], torch[keep]
-    return relative_error(flax, torch) if is_comparable else math.inf
+    errors = [math.inf]
+    for x in [flax, np.moveaxis(flax, -1, 1)] if flax.ndim > 2 else [flax]:
+        if x.squeeze().shape == torch.squeeze().shape:
+            keep = (x.reshape(torch.shape) != torch) | np.isfinite(torch)  # Both may mask by -inf.
+            errors.append(relative_error(x.reshape(torch.shape)[keep], torch[keep]))
+    return min(errors)
 
 
 def pair_outputs(flax: Sequence[str], torch: Sequence[str]) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from dualutils.port._search.assignment import NOTHING, Claim, Option
 from dualutils.port._search.kernels import claim_columns
 from dualutils.port._tracing.graph import Graph, Node, Use
-from dualutils.port._views import Indices, View
+from dualutils.port._views import Indices, View, group
 
 _ELEMENTWISE_ROLES = {"scale", "shift", "mean", "variance"}
 _MOST_LONG_SHOTS = 4
@@ -40,35 +40,33 @@ class BareWeights:
             whole = View.whole(use.view.weight, torch.shapes[use.view.weight])
             uses.setdefault(whole.region, use._replace(view=whole))
         self._uses = [use for use in uses.values() if use.view.weight not in excluded]
-        self._by_size: dict[int, list[Candidate]] = defaultdict(list)
-        for candidate in [*((use,) for use in self._uses), *_numbered_families(self._uses)]:
-            self._by_size[len(candidate) * candidate[0].view.size].append(candidate)
+        candidates = [*((use,) for use in self._uses), *_numbered_families(self._uses)]
+        self._by_size = group(candidates, lambda uses: len(uses) * uses[0].view.size)
         self._claim_of = {use.view: self._claim(use.view) for use in self._uses}
 
     def has_size_of(self, view: View) -> bool:
-        return bool(self._by_size.get(view.size))
+        return view.size in self._by_size
 
     def ranking(
         self, use: Use, allowed: Sequence[str] | None, is_optional: bool
     ) -> Callable[[Context], Iterator[Option]]:
         """`allowed` is a user's hint. An optional weight pairs with a buffer, or stays as it is."""
-        candidates = self._by_size[use.view.size]
+        candidates = self._by_size.get(size := use.view.size, [])
         if allowed is not None:
             named = tuple(u for name in allowed for u in self._uses if u.view.weight == name)
-            is_stack = len(named) > 1 and {u.view.size * len(named) for u in named} == {
-                use.view.size
-            }
+            is_stack = len(named) > 1 and all(u.view.size * len(named) == size for u in named)
             candidates = [named] if is_stack else [c for c in candidates if c[0] in named]
         made: dict[tuple[int, bytes], list[Option]] = {}
 
-        def options_of(candidate: Candidate, order: Indices | None) -> list[Option]:
-            if (key := (id(candidate), b"" if order is None else order.tobytes())) not in made:
-                made[key] = list(self._options(use, candidate, order))
-                if len(use.view.shape) > 2:  # A transposed convolution may reverse its window.
-                    flipped = use._replace(view=use.view.flip(range(len(use.view.shape) - 2)))
-                    options = self._options(flipped, candidate, order)
-                    made[key] += [replace(option, family="flipped") for option in options]
-            return made[key]
+        def options_of(some: Sequence[Candidate], order: Indices | None) -> Iterator[Option]:
+            for candidate in some:
+                if (key := (id(candidate), b"" if order is None else order.tobytes())) not in made:
+                    made[key] = list(self._options(use, candidate, order))
+                    if len(use.view.shape) > 2:  # A transposed convolution may reverse its window.
+                        flipped = use._replace(view=use.view.flip(range(len(use.view.shape) - 2)))
+                        options = self._options(flipped, candidate, order)
+                        made[key] += [replace(option, family="flipped") for option in options]
+                yield from made[key]
 
         def rank(context: Context) -> Iterator[Option]:
             likely, long_shots, taken = [], [], []
@@ -82,16 +80,14 @@ class BareWeights:
                     likely.append(candidate)
                 else:
                     long_shots.append(candidate)
-            for candidate in sorted(likely, key=lambda c: self._distance(use, c, context)):
-                yield from options_of(candidate, context.column_order)
+            likely.sort(key=lambda candidate: self._distance(use, candidate, context))
+            yield from options_of(likely, context.column_order)
             yield NOTHING
-            for candidate in long_shots[:_MOST_LONG_SHOTS]:
-                for option in options_of(candidate, context.column_order):
-                    yield replace(option, needs_agreement=True)
+            for option in options_of(long_shots[:_MOST_LONG_SHOTS], context.column_order):
+                yield replace(option, needs_agreement=True)
             # If one of these fits, torch has tied what Flax has not.
-            for candidate in taken[-_MOST_LONG_SHOTS:]:
-                for option in options_of(candidate, context.column_order):
-                    yield replace(option, claims=(), family="tied", needs_agreement=True)
+            for option in options_of(taken[-_MOST_LONG_SHOTS:], context.column_order):
+                yield replace(option, claims=(), family="tied", needs_agreement=True)
 
         return rank
 

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from dualutils.port._search.alignment import Layout
 from dualutils.port._search.assignment import Assignment
 from dualutils.port._search.problem import Problem
 from dualutils.port._tracing.graph import Node, Site
-from dualutils.port._views import Shape, Values
+from dualutils.port._views import Shape, Values, group
 
 _MOST_DUE_CALLS = 8
 _UNRELATED = 0.7  # An error above this says nothing about which call is meant.
@@ -33,11 +32,8 @@ class TorchCalls:
     def __init__(self, problem: Problem, assignment: Assignment) -> None:
         self._problem, self._assignment, self._tolerance = problem, assignment, problem.tolerance
         self.visited: set[Site] = set()
-        # By the shape of the kernel, but for the number of outputs.
-        self._by_shape: dict[Shape, list[Site]] = defaultdict(list)
-        for site in problem.torch.sites:
-            if site not in problem.expert_sites:
-                self._by_shape[site.shape[:-1]].append(site)
+        plain = (site for site in problem.torch.sites if site not in problem.expert_sites)
+        self._by_shape = group(plain, lambda site: site.shape[:-1])  # Whatever their outputs.
         self._signatures = {
             shape: np.stack([alignment.signature(self.input_of(site)) for site in sites])
             for shape, sites in self._by_shape.items()

@@ -16,21 +16,20 @@ _MOST_HEADS = 128
 
 # Some of the Flax layer's outputs, a torch layer, and as many of its outputs.
 _Segment = tuple[Indices, Site, Indices]
+_Way = tuple[Hashable, list[_Segment]]  # With its options' family.
+_Twins = Mapping[str, tuple[str, int]]
 
 
 def kernel_options(
-    kernel: View, bias: View | None, calls: Sequence[Site], twins: Mapping[str, tuple[str, int]]
+    kernel: View, bias: View | None, calls: Sequence[Site], twins: _Twins
 ) -> list[Option]:
     """`kernel` has its features in torch's order. `twins` are the biases that torch sums."""
     width = kernel.shape[-1]
     ways = itertools.chain(_slices(width, calls), _joins(width, calls), _by_head(width, calls))
-    return [
-        _option(kernel, bias, segments, family, twins)
-        for family, segments in itertools.islice(ways, _MOST_OPTIONS)
-    ]
+    return [_option(kernel, bias, way, twins) for way in itertools.islice(ways, _MOST_OPTIONS)]
 
 
-def _slices(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_Segment]]]:
+def _slices(width: int, calls: Sequence[Site]) -> Iterator[_Way]:
     """A whole torch layer, or a run of the outputs of a fused one."""
     columns = np.arange(width)
     for call in sorted(calls, key=lambda call: call.shape[-1] != width):
@@ -40,7 +39,7 @@ def _slices(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[
             yield "contiguous", [(columns, call, columns + start)]
 
 
-def _joins(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_Segment]]]:
+def _joins(width: int, calls: Sequence[Site]) -> Iterator[_Way]:
     """Several torch layers in one Flax layer: one after another, or interleaved by head."""
     narrower = [call for call in calls if call.shape[-1] < width]
     orders = (itertools.permutations(narrower, n) for n in range(len(narrower), 1, -1))
@@ -56,7 +55,7 @@ def _joins(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_
                 yield heads, [(p.reshape(-1), call, np.arange(p.size)) for p, call in pairs]
 
 
-def _by_head(width: int, calls: Sequence[Site]) -> Iterator[tuple[Hashable, list[_Segment]]]:
+def _by_head(width: int, calls: Sequence[Site]) -> Iterator[_Way]:
     """One of the parts of a torch layer that holds them all for one head, and then the next."""
     for call in (call for call in calls if call.shape[-1] > width):
         for heads in _head_counts(math.gcd(width, call.shape[-1]))[1:]:
@@ -74,13 +73,8 @@ def _divisors(n: int) -> list[int]:
     return sorted({*small, *(n // d for d in small)})
 
 
-def _option(
-    kernel: View,
-    bias: View | None,
-    segments: Sequence[_Segment],
-    family: Hashable,
-    twins: Mapping[str, tuple[str, int]],
-) -> Option:
+def _option(kernel: View, bias: View | None, way: _Way, twins: _Twins) -> Option:
+    family, segments = way
     pairs, addends = [], []
     for ours, call, theirs in segments:
         assert call.kernel is not None

@@ -219,10 +219,8 @@ class Matcher:
             ),
         )
         kernel = site.kernel.take(-2, fit.layout.features[: site.shape[-2]])
-        bias, kind = (
-            self._bias_to_decide(site, calls),
-            self._kind(kernel, [c.weight for c in calls]),
-        )
+        bias = self._bias_to_decide(site, calls)
+        kind = self._kind(kernel, [call.weight for call in calls])
         is_padded = site.shape[-1] in problem.vocabularies
         if is_padded and not kernels.kernel_options(kernel, None, calls, {}):
             kernel, bias = problem.unpadded(kernel, -1), bias and problem.unpadded(bias, 0)

@@ -1,7 +1,7 @@
 """From the matcher's choices to a map in which every element has exactly one partner."""
 
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from dualutils.port._search.matcher import Matcher
 from dualutils.port._search.problem import Problem
 from dualutils.port._tracing.flax_model import FlaxModel
 from dualutils.port._tracing.torch_model import TorchModel
-from dualutils.port._views import Shape, View
+from dualutils.port._views import Shape, View, group
 
 Pieces = dict[str, list[Piece]]  # By Flax weight.
 
@@ -41,14 +41,11 @@ def conclude(
     torch: TorchModel, flax: FlaxModel, matcher: Matcher, hints: Hints, constants: Collection[str]
 ) -> Outcome:
     """`constants` are frozen torch parameters that Flax computes for itself."""
-    pieces: Pieces = defaultdict(list, hints.pieces)
-    open_choices, undetermined = matcher.undetermined(), set()
-    for choice in matcher.assignment.taken:
-        for piece in matcher.assignment.pieces(choice):
-            if choice not in open_choices or piece.flax.weight in hints.allowed:
-                pieces[piece.flax.weight].append(piece)
-            else:
-                undetermined.add(piece.flax.weight)
+    open_choices, assignment = matcher.undetermined(), matcher.assignment
+    doubtful = {piece for choice in open_choices for piece in assignment.pieces(choice)}
+    doubtful = {piece for piece in doubtful if piece.flax.weight not in hints.allowed}
+    found = (p for c in assignment.taken for p in assignment.pieces(c) if p not in doubtful)
+    pieces = hints.pieces | group(found, lambda piece: piece.flax.weight)
     unused = _pair_unused(torch, flax, matcher.problem, pieces)
     pieces |= unused
     surplus, padded = set(_double_uses(matcher.problem, pieces)), matcher.problem.vocabularies
@@ -58,9 +55,7 @@ def conclude(
         if name not in surplus and _covers(own, flax.shapes[name], padded)
     }
 
-    taken: dict[str, int] = defaultdict(int)
-    for piece in _all(pieces):
-        taken[piece.torch.weight] += piece.size
+    taken = {name: sum(piece.size for piece in own) for name, own in _by_torch(pieces).items()}
     taken |= {n: math.prod(torch.shapes[n]) for pair in hints.custom.values() for n in pair.torch}
     zero = [
         name
@@ -73,7 +68,7 @@ def conclude(
     weights = WeightMap(
         torch_shapes=torch.shapes,
         flax_shapes=flax.shapes,
-        pieces=list(_all(pieces)),
+        pieces=list(itertools.chain(*pieces.values())),
         aliases=torch.aliases,
         zero=zero,
         buffers=sorted(torch.buffers),
@@ -88,18 +83,18 @@ def conclude(
         weights,
         [name for name in torch.shapes if name not in settled_torch],
         [name for name in flax.shapes if name not in settled_flax],
-        undetermined,
+        {piece.flax.weight for piece in doubtful},
         {name: own[0].torch.weight for name, own in unused.items()},
     )
 
 
-def _all(pieces: Pieces) -> Iterator[Piece]:
-    return (piece for own in pieces.values() for piece in own)
+def _by_torch(pieces: Pieces) -> Pieces:
+    return group(itertools.chain(*pieces.values()), lambda piece: piece.torch.weight)
 
 
 def _pair_unused(torch: TorchModel, flax: FlaxModel, problem: Problem, pieces: Pieces) -> Pieces:
     """No value can confirm these, so it takes a hint, or a distinctive name and one way to fit."""
-    taken = {*problem.excluded, *(piece.torch.weight for piece in _all(pieces))}
+    taken = {*problem.excluded, *_by_torch(pieces)}
     found = {}
     for name, shape in flax.shapes.items():
         is_hinted = name in problem.allowed
@@ -135,10 +130,7 @@ def _usual_layouts(torch: TorchModel, name: str, flax_key: str, shape: Shape) ->
 
 def _double_uses(problem: Problem, pieces: Pieces) -> Iterator[str]:
     """Flax weights whose partner is taken, unless they are whole copies of one that torch ties."""
-    users: dict[str, list[Piece]] = defaultdict(list)
-    for piece in _all(pieces):
-        users[piece.torch.weight].append(piece)
-    for name, own in users.items():
+    for name, own in _by_torch(pieces).items():
         first, *others = names = dict.fromkeys(piece.flax.weight for piece in own)
         is_whole = sum(p.size for p in own) == len(names) * math.prod(problem.torch.shapes[name])
         is_tied = others and is_whole and len(problem.torch.leaves.get(name, ())) >= len(names)
@@ -149,7 +141,7 @@ def _double_uses(problem: Problem, pieces: Pieces) -> Iterator[str]:
 def _covers(pieces: Sequence[Piece], shape: Shape, vocabularies: Mapping[int, int]) -> bool:
     windows = [(piece.flax, piece.shape) for piece in pieces if not piece.added]
     sizes = [math.prod(shape) // n * vocabularies.get(n, n) for n in (1, *shape)]
-    return sum(math.prod(size) for _, size in windows) in sizes and not _recipes.overlap(windows)
+    return _recipes.size_of(pieces) in sizes and not _recipes.overlap(windows)
 
 
 def _last(name: str) -> str:

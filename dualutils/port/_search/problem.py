@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dualutils.port._recipes import Reader
 from dualutils.port._search import alignment, experts
 from dualutils.port._tracing.graph import Graph, Node, Site
-from dualutils.port._views import Values, View
+from dualutils.port._views import Shape, Values, View
 
 # For one layer's input. Rounding gives about 1e-6, and the wrong GELU 2e-4.
 TOLERANCE = 2e-5
@@ -59,14 +59,7 @@ class Problem:
     @functools.cached_property
     def vocabularies(self) -> dict[int, int]:
         """For the length of each table of tokens that Flax has padded, torch's."""
-        ours, theirs = (
-            {
-                u.view.shape
-                for u in graph.uses.values()
-                if u.role == "table" and u.applied_to.arguments
-            }
-            for graph in (self.flax, self.torch)
-        )
+        ours, theirs = _token_tables(self.flax), _token_tables(self.torch)
         pairs = itertools.product(ours - theirs, sorted(theirs - ours))
         return {a[0]: b[0] for a, b in pairs if a[1:] == b[1:] and a[0] > b[0]}
 
@@ -88,6 +81,11 @@ class Problem:
             return value()
         use = self.flax.uses[self.flax.leaves[name][0]]
         return float(use.role in ("scale", "variance")) - use.shift
+
+
+def _token_tables(graph: Graph) -> set[Shape]:
+    tables = (use for use in graph.uses.values() if use.role == "table")
+    return {use.view.shape for use in tables if use.applied_to.arguments}
 
 
 def tolerance_after(nodes: Iterable[Node]) -> float:

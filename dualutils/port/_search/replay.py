@@ -47,10 +47,8 @@ class Replay:
             return node.compute(*map(self.value, node.inputs))
 
     def _is_known(self, node: Node) -> bool:
-        return node.compute is None or node.value is not None or self._is_stored(node)
-
-    def _is_stored(self, node: Node) -> bool:
-        return node in self._computed or node in self._forced
+        is_stored = node in self._computed or node in self._forced
+        return is_stored or node.compute is None or node.value is not None
 
     def _known_value(self, node: Node) -> Any:
         if node.view is not None:  # Never stored: that would be one more copy of the model.

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from dualutils.port._search import kernels
 from dualutils.port._search.assignment import NOTHING, Assignment, Choice, Option
@@ -15,24 +16,22 @@ _MOST_MOVES = 64
 _MOST_RIVALS = 7
 
 
+@dataclass
 class Revision:
-    """Varies the `active` choices. Other `open` ones give way if their option is wanted.
+    """Varies the `_active` choices. Other `_open` ones give way if their option is wanted.
 
-    `error()` compares the value under test with torch's, for the options now taken.
+    `_measure()` compares the value under test with torch's, for the options now taken.
     """
 
-    def __init__(
-        self,
-        assignment: Assignment,
-        open: Sequence[Choice],
-        active: Sequence[Choice],
-        error: Callable[[], float],
-        tolerance: float,
-    ) -> None:
-        self._assignment, self._open, self._active = assignment, open, active
-        self._measure, self._tolerance = error, tolerance
+    _assignment: Assignment
+    _open: Sequence[Choice]
+    _active: Sequence[Choice]
+    _measure: Callable[[], float]
+    _tolerance: float
+
+    def __post_init__(self) -> None:
         self._start = self._snapshot()
-        self.error, self._pins = error(), Pins()
+        self.error, self._pins = self._measure(), Pins()
 
     def improve(self, *, reorder: bool) -> float:
         """Take the best options, and return their error. `reorder` also permutes outputs."""
@@ -75,9 +74,7 @@ class Revision:
                 choice.options = functools.cache(functools.partial(choice.in_order, order))
                 alike = (o for o in choice.options() if o.claims == current[choice].claims)
                 self._assignment.take(choice, next(alike, NOTHING))
-            other = Revision(
-                self._assignment, self._open, self._active, self._measure, self._tolerance
-            )
+            other = replace(self)  # It starts from the options just taken.
             if other.improve(reorder=True) < 0.25 * self.error:
                 return other
             for choice, options in before.items():
@@ -101,9 +98,9 @@ class Revision:
         """The rivals that agree with torch too."""
         current = self._start = self._snapshot()
         others = {c: o for c, o in self._pins.items() if c is not choice}
-        equal = [o for o in self.rivals(choice) if self._agrees(_with(others, {choice: o}))]
+        errors = {o: self._error_with(_with(others, {choice: o})) for o in self.rivals(choice)}
         self._restore(current)
-        return equal
+        return [option for option, error in errors.items() if error <= self._tolerance]
 
     def matters(self, choice: Choice) -> bool:
         """Whether the value under test depends on a choice at all."""
@@ -113,9 +110,9 @@ class Revision:
         self._assignment.take(choice, own)
         return error > self._tolerance
 
-    def _agrees(self, pins: Pins) -> bool:
+    def _error_with(self, pins: Pins) -> float:
         self._apply(pins)
-        return self._measure() <= self._tolerance
+        return self._measure()
 
     def _keep_best(self, proposals: Iterable[Pins], factor: float) -> bool:
         """Short of agreement, a proposal must cut the error by `factor`, and drop no weight."""
@@ -123,8 +120,7 @@ class Revision:
             return False
         bar, improved = factor * self.error, False
         for pins in proposals:
-            self._apply(pins)
-            error = self._measure()
+            error = self._error_with(pins)
             if error <= self._tolerance or (error < bar and not self._has_dropped_a_weight()):
                 bar, self.error, self._pins, improved = error, error, pins, True
                 if error <= self._tolerance:
@@ -145,7 +141,7 @@ class Revision:
             yield pins
             return
         for option in self._available(choice):
-            if not any(option.conflicts_with(other) for other in pins.values()):
+            if _is_apart(option, pins.values()):
                 yield from self._combinations({**pins, choice: option})
 
     def _moves(self, choice: Choice) -> Iterator[Pins]:

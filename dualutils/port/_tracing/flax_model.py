@@ -15,6 +15,7 @@ from flax.linen import pooling
 from jax.ad_checkpoint import checkpoint_name
 
 from dualutils._core import validation
+from dualutils._core.backends import is_array
 from dualutils.port._tracing import jax_trace
 from dualutils.port._tracing.graph import Graph, named_outputs
 from dualutils.port._views import Shape, Values
@@ -103,7 +104,7 @@ class FlaxModel:
             given = dict(zip(self.shapes, weights, strict=True))
             leaves = [given[n] if n in given else _concrete(x) for n, x in self._leaves.items()]
             model = self._bind(jax.tree.unflatten(self._structure, leaves))
-            outputs = named_outputs(self._call(model, *arguments), _is_array)
+            outputs = named_outputs(self._call(model, *arguments), is_array)
             names.extend(outputs)
             return list(outputs.values())
 
@@ -134,10 +135,6 @@ def _keys(path: Sequence[Any]) -> tuple[str | int, ...]:
 
 def _name(path: Sequence[Any]) -> str:
     return "/".join(map(str, _keys(path)))
-
-
-def _is_array(x: Any) -> bool:
-    return isinstance(x, (jax.Array, np.ndarray))
 
 
 def _concrete(leaf: Any) -> Any:
@@ -171,10 +168,8 @@ def _observe(
             checkpoint_name(0.0, layer)  # Marks the place in the jaxpr.
             if is_positional:
                 args = (args[0], True, *args[2:])
-            elif given is None and isinstance(module, linen.Module):
-                object.__setattr__(module, switch, True)  # Linen refuses to be told twice.
             elif given is None:
-                setattr(module, switch, True)
+                object.__setattr__(module, switch, True)  # Linen refuses to be told twice.
             else:
                 kwargs = {**kwargs, switch: True}
     return call(*args, **kwargs)

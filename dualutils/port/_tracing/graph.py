@@ -6,14 +6,13 @@ bare weight and a scanned block all look like the layers that they compute.
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualutils.port._views import Shape, View
+from dualutils.port._views import Shape, View, group
 
 SMALL = 2**16  # Weights up to this size are kept. Of the others, only the last few are.
 # These move or repeat elements, and compute nothing.
@@ -159,10 +158,7 @@ class Graph:
 
     def attach_biases(self) -> None:
         """Give each site the weight that is added straight to its output, if one is."""
-        by_output = defaultdict(list)
-        for site in self.sites:
-            by_output[site.output].append(site)
-        for node, sites in by_output.items():
+        for node, sites in group(self.sites, lambda site: site.output).items():
             while len(node.users) == 1 and node.users[0].op in LAYOUT_OPS:
                 node = node.users[0]
             if sites[0].bias is not None or len(node.users) != 1 or node.users[0].op != "add":
@@ -181,11 +177,8 @@ class Graph:
     @functools.cached_property
     def leaves(self) -> dict[str, list[Node]]:
         """For each weight in use, its views that something computes with."""
-        leaves = defaultdict(list)
-        for node in self.nodes:
-            if node.view is not None and (node.users or node in self.outputs.values()):
-                leaves[node.view.weight].append(node)
-        return dict(leaves)
+        used = (x for x in self.nodes if x.view and (x.users or x in self.outputs.values()))
+        return group(used, lambda x: x.view and x.view.weight)
 
     @functools.cached_property
     def uses(self) -> dict[Node, Use]:

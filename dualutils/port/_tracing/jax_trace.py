@@ -12,6 +12,7 @@ from jax.extend.core import Literal
 
 from dualutils.port._tracing import numpy_ops
 from dualutils.port._tracing.graph import Graph, Node, conv_site
+from dualutils.port._tracing.numpy_ops import Params
 from dualutils.port._views import Shape, Values, View
 from dualutils_jax.versions import scan_counts
 
@@ -81,46 +82,33 @@ class _Builder:
         if op in _IDENTITIES or (op == "convert_element_type" and _is_float_cast(eqn)):
             return inputs
         if op == "split":
-            ends = np.cumsum([0, *params["sizes"]]).tolist()
-            cuts = zip(ends, ends[1:], strict=False)  # noqa: RUF007
-            return [self.cut(inputs[0], {params["axis"]: cut}, avals[0].dtype) for cut in cuts]
+            starts = np.cumsum([0, *params["sizes"]]).tolist()
+            parts = zip(starts, avals, strict=False)
+            return [self.cut(inputs[0], {params["axis"]: start}, aval) for start, aval in parts]
         if op == "dynamic_slice" and all(start.scalar is not None for start in inputs[1:]):
             limits = zip(inputs[1:], params["slice_sizes"], inputs[0].shape, strict=True)
-            starts = [(min(max(int(s.scalar or 0), 0), n - size), size) for s, size, n in limits]
-            ranges = {axis: (start, start + size) for axis, (start, size) in enumerate(starts)}
-            return [self.cut(inputs[0], ranges, avals[0].dtype)]
+            starts = [min(max(int(start.scalar or 0), 0), n - size) for start, size, n in limits]
+            return [self.cut(inputs[0], dict(enumerate(starts)), avals[0])]
+        exact = _in_jax(eqn)
         if eqn.primitive.multiple_results:
-            parent = self.graph.add(Node(op, tuple(inputs), (), compute=_in_jax(eqn)))
+            parent = self.graph.add(Node(op, tuple(inputs), (), compute=exact))
             parent.is_rounded |= _has_half(eqn)
-            return [
-                self.node("item", {}, [parent], aval.shape, aval.dtype, lambda xs, i=i: xs[i])
-                for i, aval in enumerate(avals)
-            ]
+            return [self.item(parent, i, aval) for i, aval in enumerate(avals)]
         if op.startswith("reduce_window"):
             params = {**params, "same": SAME_POOL in str(eqn.source_info.name_stack)}
         is_plain = not any(_is_key(var.aval.dtype) for var in eqn.invars)
         widened = is_plain and numpy_ops.find(op, params)
-        node = self.node(
-            op, params, inputs, avals[0].shape, avals[0].dtype, widened or _in_jax(eqn)
-        )
-        exact = _in_jax(eqn)
+        node = self.node(op, params, inputs, avals[0], widened or exact)
         node.in_jax = lambda *values: _to_host(exact(*values), avals[0].dtype)
         node.is_rounded |= not widened and _has_half(eqn)
         return [node]
 
     def node(
-        self,
-        op: str,
-        params: Mapping[str, Any],
-        inputs: Sequence[Node],
-        shape: Shape,
-        dtype: Any,
-        function: Callable[..., Any] | None = None,
+        self, op: str, params: Params, inputs: Sequence[Node], aval: Any, run: Callable[..., Any]
     ) -> Node:
+        shape, dtype = aval.shape, aval.dtype
         if inputs and inputs[0].view and (view := _view_after(op, params, inputs[0].view, shape)):
             return self.weight(view)
-        run = function or numpy_ops.find(op, params)
-        assert run is not None
         node = self.graph.add(Node(op, tuple(inputs), tuple(shape), params))
         node.compute = lambda *values: _to_host(run(*values), dtype)
         is_constant = not node.is_activation and all(x.value is not None for x in inputs)
@@ -138,18 +126,18 @@ class _Builder:
             self.graph.add_sites(node, [site])
         return node
 
-    def cut(self, x: Node, ranges: Mapping[int, tuple[int, int]], dtype: Any) -> Node:
-        starts, limits = zip(*[ranges.get(i, (0, n)) for i, n in enumerate(x.shape)], strict=True)
-        params = {"start_indices": starts, "limit_indices": limits, "strides": None}
-        return self.node("slice", params, [x], tuple(np.subtract(limits, starts).tolist()), dtype)
+    def cut(self, x: Node, starts: Mapping[int, int], aval: Any) -> Node:
+        first = [starts.get(axis, 0) for axis in range(aval.ndim)]
+        limits = np.add(first, aval.shape).tolist()
+        params = {"start_indices": first, "limit_indices": limits, "strides": None}
+        return self.node("slice", params, [x], aval, lambda y: y[numpy_ops.slices(params)])
 
-    def scan(self, params: Mapping[str, Any], inputs: list[Node], avals: list[Any]) -> list[Node]:
+    def scan(self, params: Params, inputs: list[Node], avals: list[Any]) -> list[Node]:
         body, (fixed, carried) = params["jaxpr"], scan_counts(params, len(inputs))
         carry, stacked = inputs[fixed : fixed + carried], inputs[fixed + carried :]
-        dtypes = [aval.dtype for aval in body.in_avals[fixed + carried :]]
-        steps = {}
+        rows, steps = body.in_avals[fixed + carried :], {}
         for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
-            items = [self.item(x, i, dtype) for x, dtype in zip(stacked, dtypes, strict=True)]
+            items = [self.item(x, i, aval) for x, aval in zip(stacked, rows, strict=True)]
             results = self.call(body, [*inputs[:fixed], *carry, *items])
             carry, steps[i] = results[:carried], results[carried:]
         columns = zip(*[steps[i] for i in sorted(steps)], strict=True)
@@ -157,10 +145,10 @@ class _Builder:
             self.stack(column, aval) for column, aval in zip(columns, avals[carried:], strict=True)
         ]
 
-    def item(self, x: Node, i: int, dtype: Any) -> Node:
+    def item(self, x: Node, i: int, aval: Any) -> Node:
         if x.view is not None:
             return self.weight(x.view.take(0, [i]).reshape(x.shape[1:]) or x.view)
-        return self.node("item", {}, [x], x.shape[1:], dtype, lambda xs: xs[i])
+        return self.node("item", {}, [x], aval, lambda xs: xs[i])
 
     def stack(self, items: Sequence[Node], aval: Any) -> Node:
         # NNX hands a scanned module's weights back, stacked again.
@@ -170,10 +158,10 @@ class _Builder:
             if all(view.region == whole.take(0, [i]).region for i, view in enumerate(views)):
                 return self.weight(whole)
         stack = jnp.stack if _is_key(aval.dtype) else np.stack
-        return self.node("stack", {}, items, aval.shape, aval.dtype, lambda *xs: stack(xs))
+        return self.node("stack", {}, items, aval, lambda *xs: stack(xs))
 
 
-def _view_after(op: str, params: Mapping[str, Any], view: View, shape: Shape) -> View | None:
+def _view_after(op: str, params: Params, view: View, shape: Shape) -> View | None:
     if op == "transpose":
         return view.transpose(params["permutation"])
     if op == "rev":
@@ -221,11 +209,9 @@ def _is_half(dtype: Any) -> bool:
 
 
 def _has_half(eqn: Any) -> bool:
-    variables = [*eqn.invars, *eqn.outvars]
+    dtypes = [getattr(var.aval, "dtype", None) for var in (*eqn.invars, *eqn.outvars)]
     inner = [p for p in eqn.params.values() if hasattr(p, "eqns")]
-    return any(_is_half(getattr(var.aval, "dtype", None)) for var in variables) or any(
-        map(uses_half_precision, inner)
-    )
+    return any(map(_is_half, dtypes)) or any(map(uses_half_precision, inner))
 
 
 def uses_half_precision(jaxpr: Any) -> bool:

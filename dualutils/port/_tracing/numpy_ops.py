@@ -45,10 +45,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def _broadcast(params: Params, x: Values) -> Values:
-    shape = [1] * len(params["shape"])
-    for axis, size in zip(params["broadcast_dimensions"], x.shape, strict=True):
-        shape[axis] = size
-    return np.broadcast_to(x.reshape(shape), params["shape"])
+    new = [i for i in range(len(params["shape"])) if i not in params["broadcast_dimensions"]]
+    return np.broadcast_to(np.expand_dims(x, new), params["shape"])
 
 
 def _dot(params: Params, x: Values, y: Values) -> Values:

@@ -103,13 +103,12 @@ class Recorder(Runner):
         inputs = tuple(node for nodes in operands.values() for node in nodes)
         params = {key: value for key, value in params.items() if not operands[key]}
         is_layer = op in _PRODUCTS or op == "convolution"
-        if is_layer or "norm" in op:
-            roles = _NORM_ROLES
-            if is_layer:
-                roles = {key: "kernel" if key in _factors(op) else "shift" for key in operands}
-            params["roles"] = [
-                roles.get(k, "other") for k, nodes in operands.items() for _ in nodes
-            ]
+        keys = [key for key, nodes in operands.items() for _ in nodes]
+        if is_layer:
+            factors = _PRODUCTS.get(op, ("input", "weight"))
+            params["roles"] = ["kernel" if key in factors else "shift" for key in keys]
+        elif "norm" in op:
+            params["roles"] = [_NORM_ROLES.get(key, "other") for key in keys]
 
         result = super()._run(func, args, kwargs)
         if is_layer and self._rescale(inputs, result):
@@ -159,10 +158,6 @@ class Recorder(Runner):
         for site in self.graph.sites[count:]:
             if bias and bias.view and bias.view.size == site.shape[-1]:
                 site.bias = bias.view.merge(range(len(bias.shape)))
-
-
-def _factors(op: str) -> tuple[str, str]:
-    return _PRODUCTS.get(op, ("input", "weight"))
 
 
 def _conv_kernel(weight: View, params: Mapping[str, Any]) -> View:
