@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from dualutils._core import validation
 from dualutils._core.arrays import read_step
+from dualutils._core.order import Order
 from dualutils._core.types import Array
 from dualutils.distributed._group import rank, world_size
 
@@ -30,8 +31,10 @@ _LIMIT = 2**62
 class _Batches(Iterator[_Batch]):
     """An iterator whose length is the number of batches left. `start` is its next step."""
 
-    def __init__(self, batches: Iterator[_Batch], start: int, left: int | None) -> None:
-        self._batches, self.start, self._left = batches, start, left
+    def __init__(
+        self, batches: Iterator[_Batch], start: int, left: int | None, order: Order
+    ) -> None:
+        self._batches, self.start, self._left, self._order = batches, start, left, order
 
     def __next__(self) -> _Batch:
         if self._left == 0:
@@ -101,10 +104,11 @@ def train_batches(
             f"got {batch_size}"
         )
     batches = generate(n, batch_size, int(seed), start, rank() * share, share)
+    order = Order(n, batch_size, int(seed))
     if epochs is None:
-        return _Batches(batches, start, None)
+        return _Batches(batches, start, None, order)
     stop = _count("epochs", epochs, 0) * (n // batch_size)
-    return _Batches(batches, start, max(stop - start, 0))
+    return _Batches(batches, start, max(stop - start, 0), order)
 
 
 def _count(name: str, value: int, minimum: int) -> int:

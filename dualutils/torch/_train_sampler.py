@@ -6,7 +6,6 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from traceback import walk_stack
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,12 +18,17 @@ from dualutils import distributed
 from dualutils._core.arrays import read_step
 from dualutils._core.types import Array
 from dualutils.distributed._batches import generate
-from dualutils.torch import _workers
+from dualutils.torch import _lightning_place, _workers
 
 # Datasets and transforms draw from NumPy's legacy generator.
 # ruff: noqa: NPY002
 
 _SET_HERE = ("dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last")
+_SECOND_PASS = (
+    "a second pass over this TrainSampler would repeat the same batches and augmentation. One "
+    "pass covers all the epochs: give it epochs= and loop over its loader once (in Lightning, "
+    "max_epochs=1), or make a new one with start="
+)
 
 
 @dataclass(frozen=True)
@@ -90,9 +94,9 @@ class TrainSampler(DistributedSampler[Any]):
         self._batches = functools.partial(
             distributed.train_batches, len(dataset), global_batch_size, seed=seed, epochs=epochs
         )
-        self._batches(start=self.start)  # It checks the arguments.
-        self._batch_size, self._ends = int(global_batch_size), epochs is not None
-        self.steps_per_epoch = len(dataset) // self._batch_size
+        self._order = self._batches(start=self.start)._order  # It checks the arguments.
+        self._stop = None if epochs is None else len(self._batches())
+        self.steps_per_epoch = len(dataset) // self._order.global_batch_size
         self._taken = 0  # Batches that have reached a loop, over all passes.
 
     def loader(
@@ -141,19 +145,15 @@ class TrainSampler(DistributedSampler[Any]):
     def _every_share(self, read_ahead: int) -> Iterator[_Step]:
         """Each step's shares in rank order, for a loader whose deliveries cannot be counted."""
         self._require_first_pass()
-        size = self._batch_size
+        size, left = self._order.global_batch_size, None if self._stop is None else len(self)
         steps = generate(len(self.dataset), size, int(self.seed), self.start, 0, size)
-        for position, step in enumerate(itertools.islice(steps, len(self) if self._ends else None)):
+        for position, step in enumerate(itertools.islice(steps, left)):
             self._taken += position == 0 or position > read_ahead
             yield from map(_Step, *(np.split(x, distributed.world_size()) for x in step))
 
     def _require_first_pass(self) -> None:
         if self._taken > 1:  # One batch is only a look at the data.
-            raise RuntimeError(
-                "a second pass over this TrainSampler would repeat the same batches and "
-                "augmentation. One pass covers all the epochs: give it epochs= and loop over its "
-                "loader once (in Lightning, max_epochs=1), or make a new one with start="
-            )
+            raise RuntimeError(_SECOND_PASS)
 
 
 class _Loader(DataLoader[Any]):
@@ -167,22 +167,23 @@ class _Loader(DataLoader[Any]):
         prefetched = self.num_workers * (self.prefetch_factor or 0)
         vars(self)["batch_sampler"] = _ForAccelerate(self.sampler, prefetched + 1)
         self._step = self.sampler.start
-        self._starts_late = self._step > 0
-        self._is_read_ahead = self._is_counted_by_lightning = False
+        self._place = _lightning_place.Place(self._step, self.sampler._stop, self.sampler._order)
 
     def __iter__(self) -> Any:
+        if (loop := _lightning_place.fit_loop_of(self)) is not None:
+            return self._read_for_lightning(self._place.follow(loop, self))
         self.sampler._require_first_pass()  # Before torch has half made its iterator.
-        return self._from_lightning_s_count() if self._is_counted_by_lightning else self._read()
+        return self._read()
 
     def _read(self) -> Iterator[Any]:
         self._step = self.sampler.start
         return map(self._count, super().__iter__())
 
-    def _from_lightning_s_count(self) -> Iterator[Any]:
-        # Lightning loads no state into a loader that `configure_optimizers` has made it ask for.
-        # The fetcher that calls for the first batch always knows the place.
-        callers: Any = (frame.f_locals.get("self") for frame, _ in walk_stack(sys._getframe()))
-        self.sampler.start = next((x.fetched for x in callers if hasattr(x, "fetched")), 0)
+    def _read_for_lightning(self, step: int) -> Iterator[Any]:
+        # A generator, since Lightning also makes an iterator for a run that has ended.
+        self.sampler.start = step
+        if self.sampler._stop is not None and step >= self.sampler._stop:
+            raise RuntimeError(_SECOND_PASS)
         yield from self._read()
 
     def _count(self, batch: Any) -> Any:
@@ -191,22 +192,23 @@ class _Loader(DataLoader[Any]):
         return batch
 
     def __len__(self) -> int:
-        if sys._getframe(1).f_code.co_name != "sized_len":
+        is_lightning = sys._getframe(1).f_code.co_name in ("sized_len", "setup_data")
+        if not is_lightning or (loop := _lightning_place.fit_loop_of(self)) is None:
             return len(self.sampler)
-        # Lightning asks, which on resuming takes the steps that it has counted off the length.
-        # How many of `start` those are is unknown. With no length it reads on, one batch ahead.
-        self._is_read_ahead = self._starts_late or not self.sampler._ends
-        self._is_counted_by_lightning = not self._is_read_ahead
-        if self._is_read_ahead:
-            raise TypeError("the length is not known")
-        return self.sampler.start + len(self.sampler)
+        left = len(self.sampler._batches(start=self._place.follow(loop, self)))
+        return _lightning_place.carried(loop) + left or 1  # With 0 it would skip epochs silently.
 
     def state_dict(self) -> dict[str, int]:
-        return {"step": self._step - self._is_read_ahead}
+        place = {"step": self._step} if self._place.progress is None else self._place.state_dict()
+        return place | self.sampler._order._asdict()
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.sampler.start = self._step = read_step("step", state["step"])
-        self.sampler._taken = 0
+        if (loop := _lightning_place.fit_loop_of(self)) is not None:
+            self._place.follow(loop, self)
+            return
+        self.sampler._order.require_same(state)
+        self.sampler.start = self._place.start = self._step = read_step("step", state["step"])
+        self.sampler._taken, self._place.progress = 0, None
 
 
 class _ForAccelerate:

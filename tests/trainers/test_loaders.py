@@ -11,6 +11,7 @@ from dualutils.torch import EvalSampler, TrainSampler
 from support.processes import run_ranks
 
 lightning = pytest.importorskip("lightning")
+EMACallback = pytest.importorskip("dualutils.lightning").EMACallback
 accelerate = pytest.importorskip("accelerate")
 
 pytestmark = pytest.mark.slow
@@ -120,6 +121,9 @@ def under_lightning(folder):
         "no start": resumed(lambda _: make_loader(), 2),
         "scheduled": resumed(from_step, 2, kind=Scheduled),
         "endless": resumed(lambda _: make_loader(epochs=None), 2, max_steps=STEPS),
+        "endless, scheduled": resumed(
+            lambda _: make_loader(epochs=None), 2, kind=Scheduled, max_steps=STEPS
+        ),
         "accumulated": resumed(from_step, 4, accumulate_grad_batches=2),
         "lightning again": error_of(lambda: fit(folder, lambda _: make_loader(), max_epochs=2)),
     }
@@ -147,7 +151,14 @@ def under_lightning(folder):
 
     trainer = fit(folder, anew)[1]
     trainer.save_checkpoint(folder / "epoch.ckpt")
-    assert fit(folder, anew, folder / "epoch.ckpt", max_epochs=2)[0].seen == seen["start"][:3]
+    again = {"checkpoint": folder / "epoch.ckpt", "max_epochs": 2}
+    assert "a second pass" in error_of(lambda: fit(folder, anew, **again))
+    reloaded = fit(folder, anew, **again, reload_dataloaders_every_n_epochs=1)[0].seen
+    assert reloaded == seen["start"][:3]
+    seen["longer"] = reloaded + fit(folder, lambda _: make_loader(), **again)[0].seen
+    other = TrainSampler(Noisy(), 2, epochs=3).loader()
+    error = error_of(lambda: fit(folder, lambda _: other, folder / "step=4.ckpt"))
+    assert "global_batch_size=4, and now have global_batch_size=2" in error
     return seen | {"by epoch": by_epoch.seen}
 
 
@@ -162,3 +173,26 @@ def test_every_step_is_taken_once(tmp_path):
         assert "max_epochs=1" in seen.pop("lightning again")
         assert "Accelerate's prepare" in seen.pop("evaluation")
         assert seen == dict.fromkeys(seen, expected)
+
+
+@pytest.mark.parametrize("epochs", [3, None])
+def test_the_rate_finder_leaves_the_data_and_the_average_as_they_were(tmp_path, epochs):
+    def train(find):
+        loader, callback = make_loader(epochs=epochs), EMACallback()
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_steps=STEPS,
+            callbacks=[callback],
+            default_root_dir=tmp_path,
+            logger=False,
+        )
+        module = Module(lambda _: loader)
+        if find:
+            tuner = lightning.pytorch.tuner.Tuner(trainer)
+            tuner.lr_find(module, num_training=4, early_stop_threshold=None, update_attr=False)
+            assert module.seen == listed(make_loader())[:4]
+            module.seen = []
+        trainer.fit(module)
+        return module.seen, module.weight.item(), callback.model_ema.module.weight.item()
+
+    assert train(find=True) == train(find=False)
