@@ -5,10 +5,12 @@ import copy
 import functools
 import itertools
 import tempfile
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
 import dualutils as du
@@ -165,6 +167,22 @@ def write(path: Path, parts: Mapping[str, Part], states: Mapping[str, Tree]) -> 
         if name not in unsure:
             with _naming(name, path):
                 parts[name].write(states[name])
+
+
+def watch_replaced(
+    given: Mapping[str, Any], parts: Mapping[str, Part]
+) -> dict[str, Callable[[], bool]]:
+    """For each bare array that a resume has replaced, whether the script has changed it since."""
+
+    def has_moved(get: Callable[[], Any], before: str) -> bool:
+        return (x := get()) is not None and _digest(x) != before
+
+    return {
+        name: functools.partial(has_moved, weakref.ref(x), _digest(x))
+        for name, x in given.items()
+        if x is not parts[name].value and is_array(x) and owner_of(x) != "jax"
+        if not isinstance(x, np.generic)
+    }
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import logging
 import random
 import signal
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import dualutils as du
 from dualutils._core import validation
 from dualutils._core.files import StrPath, as_path
+from dualutils._core.order import Order
 from dualutils._core.processes import failing_together
 from dualutils._core.types import Array
 from dualutils.run import _resuming, _switching
@@ -103,10 +104,15 @@ class Run:
         self._step = self._saved_step = self._signal = 0
         self._metrics: dict[str, Any] | None = None  # Of a `save` that waits for its step's end.
         self._loop: list[int | None] = [0, None]  # The step at which it began, and its length.
+        self._end: int | None = None
+        self._order: Order | None = None  # Of the last loop's batches.
+        self._unfinished: Mapping[str, int] = {}  # The order that a checkpoint stopped in.
+        self._wants_metrics, self._has_best, self._is_end_put_off = False, best is not None, False
         self._random: Any = None  # A checkpoint's random state, until the loop begins.
         self._is_resuming = self._was_read = self._was_assigned = self._scored_before_update = False
         self._meters: Progress = du.monitor.Progress()
         self._board: TensorBoard | None = None
+        self._replaced: dict[str, Callable[[], bool]] = {}
         self._last_logged: dict[str, int] = {}
         self._updates, self._preemption = Updates(self._parts), Preemption()
 
@@ -142,7 +148,8 @@ class Run:
         """Yield the batches; count, report and save between them, and save after the last.
 
         A step that `break` leaves counts if it has logged, saved, assigned a part or stepped an
-        optimiser.
+        optimiser. If the loop has not stepped a scheduler, or given `best` its metric, the code
+        after it is taken to do so, and the last save waits for the next loop or the block's end.
 
         Args:
             batches: The items from `run.step` on, such as `train_batches(..., start=run.step)`.
@@ -152,7 +159,7 @@ class Run:
             An iterator of the same items.
 
         Raises:
-            ValueError: If the run was resumed, and `batches` begin anew.
+            ValueError: If the run was resumed, and `batches` begin anew or have another order.
         """
         self._require_open()
         if self._in_step:
@@ -194,7 +201,9 @@ class Run:
         self._metrics, self._has_worked = {**(self._metrics or {}), **(metrics or {})}, True
         if not self._in_step:
             self._save()
-        elif metrics:
+            return
+        self._wants_metrics = False  # Also on a process that has none to give.
+        if metrics:
             self._scored_before_update = not self._updates.seen()
 
     def __enter__(self) -> Self:
@@ -215,6 +224,7 @@ class Run:
                 stack.callback(remove)
             self._votes, self._saved_at = Votes(), time.monotonic()
             self._has_changed = watch_for_change(self._parts)
+            self._saved_schedules = self._schedules()
             self._stack, self._was_entered = stack.pop_all(), True
         return self
 
@@ -224,6 +234,8 @@ class Run:
         try:
             with self._stack:
                 if kind is None:
+                    if self._order is not None:
+                        self._order.require_same(self._unfinished)
                     self._finish()
                     self.checkpoints.wait(collective=True)
                     self._stop_if_asked()
@@ -242,8 +254,10 @@ class Run:
             states = _resuming.read(path, record, self._parts, self._link)
             rank, count = du.distributed.rank(), record["processes"]
             own = du.checkpoint.load_per_process(path, rank=min(rank, count - 1))[RECORD]
+        given = {name: part.value for name, part in self._parts.items()}
         with failing_together("Run"):
             _resuming.write(path, self._parts, states)
+        self._replaced = _resuming.watch_replaced(given, self._parts)
         if _switching.is_needed(record, self._parts):
             for part in self._parts.values():
                 if part.kind == "schedule":
@@ -252,6 +266,7 @@ class Run:
             self._meters.load_state_dict(own["meters"])
         self._step = self._saved_step = record["step"]
         self._loop, self._is_resuming = record["loop"], True
+        self._unfinished = record.get("order") or {}
         self._updates.load_state_dict(record)
         if count == du.distributed.world_size():
             self._random = own["random"]
@@ -302,6 +317,11 @@ class Run:
     def _steps(
         self, batches: Iterable[_Item], length: int | None, end: int | None
     ) -> Iterator[_Item]:
+        if self._is_end_put_off:
+            self._finish()
+            self._stop_if_asked()
+        self._take_order(batches, end)
+        schedules, self._wants_metrics = self._schedules(), self._has_best
         # A DataLoader draws a number as it starts, which a loop that goes on has done already.
         if self._has_loop_ended():
             self._restore_random()
@@ -321,13 +341,37 @@ class Run:
                 yield item
                 self._require_open()
                 self._end_step()
-                self._act()
+                if self._step != end or not self._has_work_left(schedules):
+                    self._act()
+                elif self._metrics is not None:
+                    self._save()
         finally:  # After a break or an exception, which look the same here.
             self._leave_step()
         if length is None:
             self._loop[1] = self._step - (self._loop[0] or 0)
-        self._finish()
-        self._stop_if_asked()
+        self._end, self._is_end_put_off = self._step, self._has_work_left(schedules)
+        if not self._is_end_put_off:
+            self._finish()
+            self._stop_if_asked()
+
+    def _take_order(self, batches: Any, end: int | None) -> None:
+        order = getattr(getattr(batches, "sampler", batches), "_order", None)
+        self._order, self._end = order if isinstance(order, Order) else None, end
+        # A loop with no step left may be an earlier phase, so it is judged at the block's end.
+        if self._order is not None and end != self._step:
+            self._order.require_same(self._unfinished)
+        if self._order is None or self._order.is_same(self._unfinished):
+            self._unfinished = {}
+
+    def _schedules(self) -> list[str]:
+        return [repr(x.state()) for x in self._parts.values() if x.kind == "schedule"]
+
+    def _has_work_left(self, schedules: list[str]) -> bool:
+        """Whether the loop has left a scheduler or `best`'s metric to the code that follows it.
+
+        A script that loops over epochs would skip that code, if it resumed from before it.
+        """
+        return self._wants_metrics or any(map(str.__eq__, schedules, self._schedules()))
 
     def _then_flush(self, items: Iterator[_Item]) -> Iterator[_Item]:
         """So that the last report has the last values."""
@@ -362,7 +406,8 @@ class Run:
             self._exit()
 
     def _finish(self) -> None:
-        if self._step != self._saved_step or self._metrics is not None:
+        has_moved = self._step != self._saved_step or self._schedules() != self._saved_schedules
+        if has_moved or self._metrics is not None:
             self._save()
 
     def _save(self) -> None:
@@ -372,12 +417,15 @@ class Run:
         with failing_together("Run.save"):
             self._scalars.flush(sync=True)  # A resumed run will not log these steps again.
         notes = {"step": self._step, "loop": self._loop, **self._updates.state_dict()}
+        if self._order is not None and self._step != self._end:
+            notes["order"] = self._order._asdict()
         tree, own = _resuming.collect(self._parts, notes)
         own[RECORD] = {"random": self._random or rng_state(), "meters": self._meters.state_dict()}
         self.checkpoints.save(
             self._step, tree, metrics or None, collective=True, per_process=own, wait=False
         )
         self._saved_step, self._saved_at, self._is_due = self._step, time.monotonic(), False
+        self._saved_schedules = self._schedules()
 
     def _require_current_parts(self) -> None:
         is_stale, self._scored_before_update = self._scored_before_update, False
@@ -386,6 +434,12 @@ class Run:
                 "the optimiser stepped after run.save(metrics), so other weights would be saved "
                 "than were scored. Evaluate and save at the end of the loop's body"
             )
+        for name, has_moved in self._replaced.items():
+            if has_moved():
+                raise RuntimeError(
+                    f"the script changes the array that it gave as parts[{name!r}], but the "
+                    f"resumed values are in another. Use run[{name!r}]"
+                )
         if self._step > self._saved_step and not (self._was_assigned or self._has_changed()):
             raise RuntimeError(
                 "no part has changed since the run began. JAX's arrays never change in place, "

@@ -1,6 +1,7 @@
 """`Run` in this process. test_interruptions.py has the real signals, kills and jobs."""
 
 import collections
+import contextlib
 import itertools
 import json
 import random
@@ -237,6 +238,74 @@ def test_a_loop_over_epochs_of_a_plain_loader_resumes_between_them(tmp_path):
 
     order("resumed", 1)
     assert order("resumed", 3) == order("straight", 3)
+
+
+@pytest.mark.parametrize("stop", ["signal", "exception", "end"])
+@pytest.mark.parametrize("work", ["scheduler", "best", "both"])
+def test_what_follows_each_epoch_s_loop_is_not_skipped(tmp_path, work, stop):
+    def script(folder, stop=None):
+        parts = torch_parts()
+        best = None if work == "scheduler" else ("score", "min")
+        with Run(tmp_path / folder, parts, best=best, save_every=2) as run:
+            for epoch in range(run.step // 2, 1 if stop == "end" else 3):
+                for rows in run.steps([[0, 1], [2, 3]]):
+                    parts["model"](torch.tensor(X[rows])).sum().backward()
+                    parts["optimizer"].step()
+                    if work == "best":
+                        parts["scheduler"].step()
+                    if stop == "signal" and run.step == 1:
+                        signal.raise_signal(signal.SIGUSR1)
+                    parts["optimizer"].zero_grad()
+                if stop == "exception":
+                    raise SystemExit
+                run.log(score=epoch + torch.rand(()))
+                if best:
+                    run.save({"score": epoch})
+                if work != "best":
+                    parts["scheduler"].step()
+        assert not best or run.checkpoints.best().name == "step_00000002.safetensors"
+        return final(tmp_path / folder)
+
+    with contextlib.suppress(SystemExit):
+        script("resumed", stop)
+    assert saved_steps(tmp_path / "resumed") == ([] if stop == "exception" else [2])
+    assert_identical(script("resumed"), script("straight"))
+
+
+@pytest.mark.parametrize(
+    "change", [{"n": 12}, {"global_batch_size": 2}, {"global_batch_size": 16}, {"seed": 1}]
+)
+def test_batches_in_another_order_are_refused_unless_their_loop_had_ended(tmp_path, change):
+    def script(*phases, stop=None):
+        with Run(tmp_path, {}) as run:
+            for phase in phases:
+                options = {"n": 16, "global_batch_size": 4, "epochs": 2} | phase
+                for _ in run.steps(du.distributed.train_batches(**options, start=run.step)):
+                    if run.step == stop:
+                        return run.step
+        return run.step
+
+    assert script({}, stop=3) == 3
+    with pytest.raises(ValueError, match=f"stopped with {next(iter(change))}="):
+        script(change)
+    assert script({}) == 8
+    later = change | {"epochs": 12}
+    assert script(later, stop=10) == 10
+    assert script({}, later, stop=11) == 11
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_an_array_that_a_resume_has_replaced_may_not_be_trained(tmp_path, zeros):
+    def script(read):
+        with Run(tmp_path, {"w": (given := zeros(1))}) as run:
+            for _ in run.steps(range(run.step, run.step + 2)):
+                (run["w"] if read else given)[0] += 1
+        return run["w"].item()
+
+    assert script(read=False) == 2
+    with pytest.raises(RuntimeError, match=r"resumed values are in another. Use run\['w'\]"):
+        script(read=False)
+    assert script(read=True) == 4
 
 
 class Picky:
