@@ -125,7 +125,8 @@ class EMACallback(_trainers.AveragingCallback, pl.Callback):
 
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         # The main process gets only the module's weights back from a spawned one.
-        if self.model_ema and isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        is_spawned = isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+        if is_spawned and self.model_ema and self.model_ema._step:
             self.model_ema.copy_to(pl_module)
 
     def on_save_checkpoint(

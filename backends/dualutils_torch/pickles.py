@@ -18,6 +18,7 @@ import re
 import types
 import uuid
 import warnings
+import zipfile
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -96,6 +97,7 @@ _ALLOWED: list[Any] = [
 
 def read(file: BinaryIO) -> Any:
     """The file's contents, with tensors on the CPU."""
+    _verify_checksums(file)
     try:
         try:
             return _Reader("utf-8").read(file)
@@ -110,16 +112,35 @@ def read(file: BinaryIO) -> Any:
         raise ValueError(f"it is in torch's first format, a tar archive. {_CONVERT}") from None
 
 
-_CONVERT = (
+def _verify_checksums(file: BinaryIO) -> None:
+    """torch writes them, or zeros if they are turned off, but never checks them."""
+    file.seek(0)
+    if file.read(4) == b"PK\x03\x04":
+        try:
+            with zipfile.ZipFile(file) as archive:
+                for member in archive.infolist():
+                    with archive.open(member) as data:
+                        while member.CRC and data.read(2**20):
+                            pass
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"it is damaged or cut short ({error}); get another copy") from None
+    file.seek(0)
+
+
+_IF_TRUSTED = (
     "If you trust the file, read it with torch.load(path, weights_only=False), which can run code "
-    "from it, and save it again with torch.save's defaults"
+    "from it"
 )
+_CONVERT = f"{_IF_TRUSTED}, and save it again with torch.save's defaults"
 
 
 def _explain(message: str, file: BinaryIO) -> str:
     # torch's own message is long, and begins by advising to switch the protection off.
     if needed := re.search(r"GLOBAL (\S+)", message):
-        return f"it refers to {needed[1]}, and building that could run code"
+        return (
+            f"it refers to {needed[1]}, and building that could run code. {_IF_TRUSTED}, and save "
+            "only plain data, such as a module's state_dict()"
+        )
     if not (operand := re.search(r"Unsupported operand (\d+)", message)):
         cause = message.partition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         return cause or "it is not a pickle of plain data"

@@ -100,8 +100,7 @@ def _require_writable(path: Path) -> None:
     """Fail now, and not after an hour of reading images."""
     if path.suffix.lower() != ".npz" or path.is_dir():
         raise ValueError(f"the output must be an .npz file, got {path}")
-    if _sources.holds_images(path):
-        raise ValueError(f"{path} holds images, which writing statistics there would destroy")
+    _statistics.require_replaceable(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()

@@ -117,6 +117,11 @@ def _bring(backend: Backend, name: str, value: Any, natives: list[tuple[str, Arr
             f"{name} is a Summary, but this call needs an array: the logits themselves, or one of "
             "the summary's fields"
         )
+    if type(value) is tuple and len(value) == 2 and isinstance(value[1], Summary):
+        raise TypeError(
+            f"{name} is the pair (loss, summary) that cross_entropy returns. Unpack it, and pass "
+            "one of the two"
+        )
     if isinstance(value, head.Linear):
         arrays = [_bring(backend, name, x, natives) for x in value[:3]]
         return head.logits_of(backend, head.read(backend, arrays, value.softcap))

@@ -149,7 +149,22 @@ def sample_ids(backend: Backend, name: str, ids: Array, shape: tuple[int, ...]) 
 def as_mask(backend: Backend, mask: Array) -> Array:
     """Booleans. Of integers, as in an attention mask or segment ids, all but 0 count."""
     require_kind(backend, "mask", mask, "bool", "int")
-    return mask if backend.kind(mask) == "bool" else mask != 0
+    if backend.kind(mask) == "bool":
+        return mask
+    if mask.ndim == 1 and (values := backend.peek(mask)) is not None and _are_indices(values):
+        raise ValueError(
+            "mask looks like indices of samples, but needs a flag for each. Index the batch with "
+            "it; or, if these are segment ids, pass mask != 0"
+        )
+    return mask != 0
+
+
+def _are_indices(values: NDArray[Any]) -> bool:
+    """Segment ids are few, or else they rise, and seldom count up from a single 0."""
+    if not max(len(values) // 2, 2) < values.max(initial=0) < len(values):
+        return False
+    ids = values[values != 0]
+    return bool((ids[1:] < ids[:-1]).any() or (values == np.arange(len(values))).all())
 
 
 def sample_mask(backend: Backend, mask: Array, shape: tuple[int, ...]) -> Array:

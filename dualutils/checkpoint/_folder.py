@@ -6,13 +6,14 @@ step starts a new branch, and within a branch a higher step is newer.
 
 import math
 import os
+import shutil
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from dualutils._core import validation
-from dualutils._core.files import remove_leftovers
+from dualutils._core.files import atomic_write, remove_leftovers
 from dualutils.checkpoint._container import DamagedFileError, from_json, to_json
 from dualutils.checkpoint._sources import STEP_FILE, open_checkpoint
 
@@ -29,13 +30,20 @@ class Record(NamedTuple):
     step: int
     metrics: dict[str, float]
     best: Criterion | None
+    keep_every: int | None
+    """Its multiples, up to this step, are kept for good."""
     is_unsure: bool = False
     """Release 0.2 counted branches as `rewinds`, which could fall again."""
 
     def as_metadata(self) -> dict[str, str]:
         metrics = {name: repr(value) for name, value in self.metrics.items()}
         fields = {"step": self.step, "metrics": metrics, "best": self.best}
-        return {_KEY: to_json(fields | ({"branch": self.branch} if self.branch else {}))}
+        optional = {"branch": self.branch, "keep_every": self.keep_every}
+        return {_KEY: to_json(fields | {key: x for key, x in optional.items() if x})}
+
+    def score(self, criterion: Criterion) -> float:
+        """Lower is better. NaN if it lacks the metric."""
+        return self.metrics.get(criterion[0], math.nan) * (1 if criterion[1] == "min" else -1)
 
 
 # Each folder's newest record, and its time of change after that save. It spares a listing.
@@ -101,10 +109,35 @@ class Folder:
         last = max(branches.values(), default=0)
         return sorted(steps, key=lambda step: (branches.get(step, last), step), reverse=True)
 
-    def first_sound(self, steps: Iterable[int], *, pruning: bool = False) -> Path | None:
+    def ranked(self, criterion: Criterion) -> list[Path]:
+        """The files that have the metric, best first, with those that were set aside."""
+        rows = [
+            (record.score(criterion), record.step, folder.path_of(record.step))
+            for folder in (self, self.aside())
+            for record in folder.records()
+        ]
+        rows = [row for row in rows if not math.isnan(row[0])]
+        return [row[2] for row in sorted(rows, key=lambda row: row[:2])]
+
+    def aside(self) -> "Folder":
+        return Folder(self.path / "replaced", self._memory)
+
+    def spare_best(self, old: Record, new: Record) -> None:
+        """Copy `old` aside if it is the best, and `new`, which is to replace it, is not as good."""
+        path = self.path_of(old.step)
+        if any(
+            not new.score(c) <= old.score(c)
+            and self.first_sound(self.ranked(c), pruning=True) == path
+            for c in (old.best, new.best)
+            if c is not None
+        ):
+            with path.open("rb") as file, atomic_write(self.aside().path_of(old.step)) as copy:
+                shutil.copyfileobj(file, copy)
+
+    def first_sound(self, paths: Iterable[Path], *, pruning: bool = False) -> Path | None:
         """Raises if all are damaged, as None would let a run start again from nothing."""
         damage = []
-        for path in map(self.path_of, steps):
+        for path in paths:
             try:
                 stamp = _stamp(path)
                 if not (pruning and stamp in self._memory.sound):
@@ -128,16 +161,15 @@ class Folder:
             )
         return None
 
-    def prune(self, saved: Record, keep: int | None, keep_every: int | None) -> None:
+    def prune(self, saved: Record, keep: int | None) -> None:
         try:
             self._memory.sound.add(_stamp(self.path_of(saved.step)))
             if keep is not None or self.path not in _last_saves:
                 remove_leftovers(self.path, STEP_FILE)
             for step in [] if keep is None else self._surplus(saved.step, keep):
-                if keep_every is None or step % keep_every:
-                    stamp = _stamp(self.path_of(step))
-                    self.path_of(step).unlink(missing_ok=True)
-                    self._memory.records.pop(stamp, None)
+                stamp = _stamp(self.path_of(step))
+                self.path_of(step).unlink(missing_ok=True)
+                self._memory.records.pop(stamp, None)
             _last_saves[self.path] = self.path.stat().st_mtime_ns, saved
         except OSError as error:  # The new file is safe, which is no reason to end the run.
             _last_saves.pop(self.path, None)
@@ -147,9 +179,11 @@ class Folder:
         records = self.records()
         # An abandoned step stays until the run has passed it.
         old = [record.step for record in records if record.step <= saved_step][keep:]
-        # The files' own criteria count too, in case this manager was made without one.
+        # The files' own settings count, in case this manager was made without them.
+        ends = dict(sorted((r.keep_every, r.step) for r in records if r.keep_every))
+        old = [step for step in old if all(step % n or step > end for n, end in ends.items())]
         criteria = {record.best for record in records if record.best is not None and old}
-        best = {self.first_sound(ranked(records, c), pruning=True) for c in criteria}
+        best = {self.first_sound(self.ranked(c), pruning=True) for c in criteria}
         return [step for step in old if self.path_of(step) not in best]
 
 
@@ -157,13 +191,6 @@ def read_criterion(best: Any) -> Criterion:
     if not isinstance(best, (tuple, list)) or len(best) != 2 or not isinstance(best[0], str):
         raise TypeError(f'best must be a pair such as ("loss", "min"), got {best!r}')
     return best[0], validation.choice("best[1]", best[1], ("min", "max"))
-
-
-def ranked(records: Iterable[Record], criterion: Criterion) -> list[int]:
-    """The steps, best first, and without those that lack the metric."""
-    name, sign = criterion[0], 1 if criterion[1] == "min" else -1
-    scores = [(sign * record.metrics.get(name, math.nan), record.step) for record in records]
-    return [step for _, step in sorted(row for row in scores if not math.isnan(row[0]))]
 
 
 def _read_record(path: Path) -> Record | None:
@@ -174,9 +201,10 @@ def _read_record(path: Path) -> Record | None:
         metrics = {name: float(value) for name, value in fields["metrics"].items()}
         best = None if fields["best"] is None else read_criterion(fields["best"])
         branch = int(fields.get("branch", fields.get("rewinds", 0)))
-        return Record(branch, fields["step"], metrics, best, "rewinds" in fields)
+        keep_every = int(fields.get("keep_every", 0)) or None
+        return Record(branch, fields["step"], metrics, best, keep_every, "rewinds" in fields)
 
 
 def _stamp(path: Path) -> Stamp:
     status = path.stat()
-    return path.name, status.st_ino, status.st_mtime_ns, status.st_size
+    return str(path), status.st_ino, status.st_mtime_ns, status.st_size

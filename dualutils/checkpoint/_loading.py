@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from dualutils import distributed
@@ -57,7 +58,7 @@ def load(
     """
     if only is not None and (isinstance(only, (str, bytes)) or not isinstance(only, Iterable)):
         raise TypeError(f"only must be a list of top-level keys, such as [{only!r}], got {only!r}")
-    with open_source(as_path("path", path)) as source:
+    with open_source(_as_path(path)) as source:
         if only is None:
             return _restore(source, like, backend)
         keys = list(only)
@@ -67,9 +68,7 @@ def load(
 
 
 @contextlib.contextmanager
-def open_parts(
-    path: StrPath, *, backend: BackendName | None = None
-) -> Iterator["_Parts"]:
+def open_parts(path: StrPath, *, backend: BackendName | None = None) -> Iterator["_Parts"]:
     """Open a file as a mapping that reads each top-level part when it is asked for.
 
     The header is read once, so this suits listing a file, and going through it an array at a time.
@@ -91,7 +90,7 @@ def open_parts(
     ...         list(parts), parts["step"]
     (['step', 'model'], 7)
     """
-    with open_source(as_path("path", path)) as source:
+    with open_source(_as_path(path)) as source:
         yield _Parts(source, _checked(backend))
 
 
@@ -145,7 +144,7 @@ def load_per_process(
     ...     load_per_process(f"{folder}/last.safetensors")
     {'batch': 7}
     """
-    _background.wait_for(as_path("path", path))
+    _background.wait_for(_as_path(path))
     with open_checkpoint(path) as reader:
         names = read_process_names(reader)
         if not names:
@@ -161,6 +160,15 @@ def load_per_process(
             raise ValueError(f"rank must be below {len(names)} for {reader.name}, got {rank}")
         inner = io.BytesIO(reader.read(names[rank]).data)
     return _restore(File(inner, f"{reader.name} (process {rank})"), like, backend)
+
+
+def _as_path(path: StrPath | None) -> Path:
+    if path is None:
+        raise TypeError(
+            "path is None, which a Manager's latest() and best() return when its folder has no "
+            "such checkpoint. Check the folder's name, or test for None and start afresh"
+        )
+    return as_path("path", path)
 
 
 def _restore(source: Source, like: Tree, backend: BackendName | None) -> Tree:
@@ -190,6 +198,7 @@ def load_torch(path: StrPath) -> Tree:
 
     Raises:
         ValueError: If the file is damaged or holds anything else. The message names the cause.
+            Altered values show only in the zip format, unless its checksums were turned off.
 
     >>> import argparse, tempfile, torch
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -197,7 +206,7 @@ def load_torch(path: StrPath) -> Tree:
     ...     load_torch(f"{folder}/old.pth.tar")
     {'args': Namespace(lr=0.1)}
     """
-    source = as_path("path", path)
+    source = _as_path(path)
     pickles: Pickles = load_hooks("torch", "pickles")
     with source.open("rb") as file:
         try:

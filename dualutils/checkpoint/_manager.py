@@ -12,7 +12,7 @@ from dualutils._core.files import StrPath, as_path
 from dualutils._core.processes import failing_together
 from dualutils._core.types import Tree
 from dualutils.checkpoint import _background
-from dualutils.checkpoint._folder import Folder, Memory, Record, ranked, read_criterion
+from dualutils.checkpoint._folder import Folder, Memory, Record, read_criterion
 from dualutils.checkpoint._saving import Destination, save_to
 
 
@@ -36,6 +36,10 @@ class Manager:
     All that it knows is in the files, so a new manager continues where a killed one stopped.
     A folder must have one writer at a time. After a run goes back to an earlier step, its new
     files are the newest; the abandoned ones are pruned only once it has passed them.
+
+    What one manager kept for good, by `keep=None` or `keep_every`, no later one prunes. If a save
+    would put a worse file in the place of the best, that is first copied to `replaced/` in the
+    folder, where `best()` finds it and nothing is pruned.
 
     Args:
         directory: The folder. The first save makes it.
@@ -67,6 +71,8 @@ class Manager:
         self._keep_every = keep_every
         if keep_every is not None:
             self._keep_every = validation.integer("keep_every", keep_every)
+        if keep is None:
+            self._keep_every = 1
         self._memory = Memory(set(), {})
 
     @overload
@@ -121,9 +127,9 @@ class Manager:
             step: The checkpoint's number, an integer or any backend's scalar. Saving a step again
                 replaces its file.
             tree: What to save.
-            metrics: Scalars by name, which must include the one in `best`. With None, a step that
-                is saved again keeps those it had. A file without the metric, or with NaN, is
-                never the best.
+            metrics: Scalars by name, which must include the one in `best`. With None, the newest
+                step keeps those it had if it is saved again. A file without the metric, or with
+                NaN, is never the best.
             collective: As in `checkpoint.save`.
             per_process: As in `checkpoint.save`.
             wait: With False, return once the tree is copied, and write and prune in a thread.
@@ -140,7 +146,9 @@ class Manager:
             # The working folder may change while a thread writes.
             folder = Folder(self._directory.absolute(), self._memory)
             record = self._new_record(folder, number, values)
-            prune = functools.partial(folder.prune, record, self._keep, self._keep_every)
+            for replaced in folder.records([number]):
+                folder.spare_best(replaced, record)
+            prune = functools.partial(folder.prune, record, self._keep)
             return Destination(path, record.as_metadata(), prune)
 
         return save_to(find_destination, tree, collective, per_process, wait)
@@ -161,14 +169,16 @@ class Manager:
         It warns at each damaged file that it passes, and raises `ValueError` if all are damaged.
         """
         folder = self._folder()
-        return folder.first_sound(folder.newest_first())
+        return folder.first_sound(map(folder.path_of, folder.newest_first()))
 
     def best(self) -> Path | None:
         """The sound file with the best metric, the earliest on a tie; None if no file has one."""
         if self._criterion is None:
             raise ValueError('best() needs a criterion, such as Manager(..., best=("loss", "min"))')
         folder = self._folder()
-        return folder.first_sound(ranked(folder.records(warn=True), self._criterion))
+        for place in (folder, folder.aside()):
+            place.records(warn=True)  # Ranking passes over a damaged header in silence.
+        return folder.first_sound(folder.ranked(self._criterion))
 
     def entries(self) -> list[Entry]:
         """Each checkpoint's step, path and metrics, from the lowest step up.
@@ -195,16 +205,19 @@ class Manager:
         return {name: float(_scalar(f"metrics[{name!r}]", x)) for name, x in metrics.items()}
 
     def _new_record(self, folder: Folder, step: int, metrics: dict[str, float]) -> Record:
-        newest, criterion = folder.newest_record(), self._criterion
+        newest, criterion, every = folder.newest_record(), self._criterion, self._keep_every
         if newest is None:
-            return Record(0, step, metrics, criterion)
-        # A step above the newest is an abandoned one, whose metrics are those of other weights.
-        for replaced in folder.records([step] if step <= newest.step else []):
+            return Record(0, step, metrics, criterion, every)
+        for replaced in folder.records([step]):
+            if replaced.keep_every and step % replaced.keep_every == 0:
+                every = replaced.keep_every
+            if step != newest.step:  # Its metrics are those of another attempt's weights.
+                continue
             # Without its metric, the best file would be pruned.
             ranked_by = replaced.best and replaced.best[0]
             kept = {k: v for k, v in replaced.metrics.items() if not metrics or k == ranked_by}
             metrics, criterion = kept | metrics, criterion or replaced.best
-        return Record(newest.branch + (step < newest.step), step, metrics, criterion)
+        return Record(newest.branch + (step < newest.step), step, metrics, criterion, every)
 
 
 def _scalar(name: str, value: Any) -> Any:

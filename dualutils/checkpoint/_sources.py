@@ -24,6 +24,8 @@ _INDEX = re.compile(r".+\.safetensors(\.\w+)?\.index(\.\w+)?\.json")
 _SHARD = re.compile(r"-[0-9]+-of-(?!0*1\b)[0-9]+\b")
 # What transformers and diffusers load unless they are asked for a variant, such as fp16.
 _DEFAULT_MODEL = re.compile(r"(diffusion_pytorch_)?model\.safetensors|.+\.safetensors\.index\.json")
+_UNREADABLE_MODEL = re.compile(r"(diffusion_)?(pytorch|flax|tf)_model\b.*\.(bin|msgpack|h5)")
+_TRAINING_STATE = re.compile(r"(optim(i[sz]er)?|scheduler)(?![a-z])")
 _FRAMEWORKS = {"pt": "torch", "flax": "jax"}
 
 
@@ -152,12 +154,14 @@ def _find_in_folder(folder: Path) -> Path:
     # A Mac leaves a hidden `._` twin beside each file that it copies.
     names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     # A file and an index both count, as a later save of one kind can leave the other stale.
-    found = list(filter(_DEFAULT_MODEL.fullmatch, names)) or [
-        name
-        for name in names
-        if _INDEX.fullmatch(name)
-        or (name.endswith(".safetensors") and not _SHARD.search(name) and not STEP_FILE.match(name))
-    ]
+    models = [name for name in names if not (_TRAINING_STATE.search(name) or STEP_FILE.match(name))]
+    found = list(filter(_DEFAULT_MODEL.fullmatch, models))
+    if not found and not any(map(_UNREADABLE_MODEL.fullmatch, names)):
+        found = [
+            name
+            for name in models
+            if _INDEX.fullmatch(name) or (name.endswith(".safetensors") and not _SHARD.search(name))
+        ]
     if len(found) > 1:
         raise ValueError(f"{folder} holds several models, {found}; pass the path of one")
     if not found:

@@ -46,6 +46,16 @@ def as_buffers(buffers: str | None, step: Any = None) -> str:
     return validation.choice("buffers", buffers, ("copy", "average"))
 
 
+def require_updated(step: Array) -> None:
+    """Before `copy_to`, which cannot be undone."""
+    if int(step) == 0:
+        raise RuntimeError(
+            "this ModelEMA was never updated, so copy_to would put back the initial weights. Call "
+            "update(model) after each optimiser step. To copy those weights all the same, pass "
+            "average=ema.state_dict()['average']"
+        )
+
+
 def is_scheduled(settings: Any) -> bool:
     """Whether `settings._move` says all that it does, so that an adapter may move the arrays."""
     kind = type(settings)

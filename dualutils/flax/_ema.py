@@ -213,7 +213,7 @@ class ModelEMA(nnx.Module):
         before = {name: x for name, x in by_name(state).items() if name not in self._frozen}
         was_applied, self._is_applied = self._is_applied, True
         try:
-            self.copy_to(model, average)
+            self._write(model, average)
             yield model
         finally:
             state = nnx.state(model)
@@ -229,6 +229,11 @@ class ModelEMA(nnx.Module):
             model: The model, or another of its architecture. It keeps its dtypes and sharding.
             average: Arrays by name to write instead, such as `du.ema.reconstruct` gives.
         """
+        if average is None and _is_concrete(step := get_value(self._step)):
+            _adapting.require_updated(step)
+        self._write(model, average)
+
+    def _write(self, model: nnx.Module, average: Mapping[str, Any] | None) -> None:
         _, ours, _ = self._read()
         state, theirs, shared = self._shared(ours, model)
         if average is not None:
@@ -302,7 +307,8 @@ class ModelEMA(nnx.Module):
         """Restore the average. If anything does not fit, nothing changes.
 
         Args:
-            state: What `state_dict` returned.
+            state: What `state_dict` returned. It holds no settings: this object's apply, or where
+                none were given, the defaults of the state's release.
         """
         own, rest = self._saved(), self._extras()[1]
         is_first = upgrades.has_first_defaults(trees.flatten(state).get(("step",)))

@@ -38,8 +38,3 @@ def set_value(variable: Any, value: Any) -> None:
         variable.set_value(value)
     else:
         variable.value = value
-
-
-def as_data(value: Any) -> Any:
-    """Mark a list or dict of arrays, variables or modules as data, to assign it to a module."""
-    return nnx.data(value) if hasattr(nnx, "data") else value

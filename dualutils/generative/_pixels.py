@@ -203,14 +203,17 @@ class PixelCheck:
 
 
 def _refuse_narrower(name: str, lowest: float, highest: float, value_range: ValueRange) -> None:
-    for low, high in ((0, 1), (-1, 1)):
-        fills = max(abs(lowest - low), abs(highest - high)) <= 0.1 * (high - low)
-        if fills and value_range[1] - value_range[0] >= 2 * (high - low):
-            raise ValueError(
-                f"{name} has values from {lowest:.3g} to {highest:.3g}, which looks like "
-                f"value_range=({low}, {high}), not ({value_range[0]:g}, {value_range[1]:g}). "
-                "If the images really are so pale, round them yourself with to_uint8"
-            )
+    """An untrained generator's images are pale too, so a narrow spread alone proves nothing."""
+    low, width = -1 if lowest < -0.1 else 0, value_range[1] - value_range[0]
+    fills = max(abs(lowest - low), abs(highest - 1)) <= 0.1 * (1 - low)
+    stops_at_zero = 0 <= lowest < 1 / 256 and 0.25 < highest <= 1
+    is_all_but_lost = width >= 64 and 0 < max(-lowest, highest) <= 2
+    if is_all_but_lost or ((fills or stops_at_zero) and width >= 2 * (1 - low)):
+        raise ValueError(
+            f"{name} has values from {lowest:.3g} to {highest:.3g}, which looks like "
+            f"value_range=({low}, 1), not ({value_range[0]:g}, {value_range[1]:g}). "
+            "If the images really are so pale, round them yourself with to_uint8"
+        )
 
 
 @formula()

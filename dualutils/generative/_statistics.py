@@ -1,7 +1,9 @@
 """The mean and covariance of a set of features, and the `.npz` files that hold them."""
 
+import contextlib
 import zipfile
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -135,12 +137,27 @@ def save_statistics(path: StrPath, statistics: StatisticsLike) -> None:
         statistics: `Statistics`, or a pair of a `(dim,)` mean and a `(dim, dim)` covariance.
 
     Raises:
-        ValueError: If the statistics are not finite, or `sigma` is not a covariance.
+        ValueError: If the statistics are not finite, or `sigma` is not a covariance; or if `path`
+            holds anything but statistics.
     """
     statistics = read_statistics("statistics", statistics)
     arrays: dict[str, Any] = {k: v for k, v in vars(statistics).items() if v is not None}
-    with atomic_write(as_path("path", path)) as file:
+    require_replaceable(path := as_path("path", path))
+    with atomic_write(path) as file:
         np.savez(file, **arrays)
+
+
+def require_replaceable(path: Path) -> None:
+    """Samples come in `.npz` files too, so one slip could put their statistics in their place."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if all(name.removesuffix(".npy") in _KEYS for name in archive.namelist()):
+            return
+    raise ValueError(
+        f"{path} holds images or other data, which writing statistics there would destroy; "
+        "choose another path, or delete it first"
+    )
 
 
 def load_statistics(path: StrPath) -> Statistics:

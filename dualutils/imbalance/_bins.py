@@ -36,7 +36,8 @@ def bin_edges(labels: Array, bins: int | Literal["auto"] = "auto") -> NDArray[np
     """Edges of equal bins that cover the labels. They are a setting, so always NumPy.
 
     Args:
-        labels: The training labels, of any shape. Infinite ones are left to join the end bins.
+        labels: The training labels, of any shape. Infinite ones are left to join the end bins. A
+            far outlier widens every bin; leave it out here, and it joins an end bin too.
         bins: How many bins, or "auto" for at most 200. That gives whole-number labels a bin for
             each number, or for each few where they span more than 200. For other labels it is the
             larger of Freedman and Diaconis's count and Sturges's.

@@ -104,7 +104,7 @@ class RealFakeAccuracy(BuiltIn):
     def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         """The scores, from the `totals` that `zeros` names."""
         first, real_hits, fake_hits, samples, real, fake = totals["counts"]
-        _refusals.no_bad_labels(samples - real - fake)
+        _refusals.no_bad_labels(samples - real - fake, binary=True)
         _refusals.no_probability_rows(first - real_hits - fake_hits, samples)
         scores = (real_hits + fake_hits) / samples, real_hits / real, fake_hits / fake, real, fake
         return dict(zip(_binary.RealFakeResult._fields, scores, strict=True))

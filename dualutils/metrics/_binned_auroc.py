@@ -16,8 +16,8 @@ from dualutils.metrics import _histograms, _layout, _reading, _refusals, _update
 from dualutils.metrics._summed import BuiltIn
 from dualutils.metrics._totals import Totals
 
-_LOOSE_BOUND, _REFUSED_BOUND = 0.01, 0.05
-_KINDS, _PROBABILITIES, _BAD_LABEL = 4, 2, 3  # Of sample. 0 is the usual one, and 1 is not in use.
+_MOST_UNRESOLVED = 0.01
+_KINDS, _UNIFORM, _PROBABILITIES, _BAD_LABEL = 4, 1, 2, 3  # Of sample. 0 is the usual one.
 
 
 class AUROCState(NamedTuple):
@@ -46,6 +46,10 @@ class AUROC(BuiltIn):
     `compute` gives `auroc`, and `error_bound`, the most by which the exact area can differ from
     it. With `num_classes`, they are means over the classes, and `class_auroc` is `(C,)`. A class
     that lacks positives or negatives is NaN there, and is left out of the means.
+
+    `compute` raises if scores that the bins cannot tell apart leave over 0.01 of the area in doubt.
+    One curve knows equal scores from close ones, and gives them their exact area. With
+    `num_classes` it raises for both, unless every row is uniform, as from a head of zeros.
 
     Args:
         bins: How many bins, of 16 bytes for each class. They suit logits and probabilities.
@@ -130,10 +134,11 @@ class AUROC(BuiltIn):
                 f"AUROC(num_classes={scores.shape[-1]}). To pool all scores, pass scores[..., None]"
             )
 
-    def _terms(self, backend: Backend, batch: Batch, summary: Summary) -> dict[str, Any]:
-        xp, labels = backend.xp, batch.labels
+    def _terms(self, backend: Backend, batch: Batch, summary: Any) -> dict[str, Any]:
+        xp, labels, fingerprints = backend.xp, batch.labels, None
         if not _reading.has_classes(batch):
             ranked = scores = backend.widen(batch.logits)
+            fingerprints = summary
             row = backend.as_index(labels == 1)
             kind = (labels != row) * _BAD_LABEL
         elif self.num_classes is None:
@@ -143,7 +148,9 @@ class AUROC(BuiltIn):
             scores = xp.exp(ranked.clip(None, 0)) * summary.confidence
         else:
             adds_up = abs(summary.sum_of_logits - 1) < PROBABILITY_SLACK
-            kind = xp.where(summary.label == self.num_classes, _BAD_LABEL, adds_up * _PROBABILITIES)
+            is_uniform = summary.confidence < (1 + 1e-6) / self.num_classes
+            kind = xp.where(adds_up, _PROBABILITIES, is_uniform * _UNIFORM)
+            kind = xp.where(summary.label == self.num_classes, _BAD_LABEL, kind)
             logits = backend.widen(batch.logits)
             odds = xp.exp(logits - xp.max(logits, axis=-1, keepdims=True))
             scores = odds * summary.confidence[..., None]
@@ -152,16 +159,18 @@ class AUROC(BuiltIn):
             row = 2 * classes + (
                 labels[..., None] == classes if _reading.has_classes(batch) else row
             )
-        position = row * (self.bins + 1) + _histograms.find_bins(backend, scores, self.bins)
+        softmaxed = _reading.has_classes(batch)
+        bins = _histograms.find_bins(backend, scores, self.bins, are_probabilities=softmaxed)
+        position = row * (self.bins + 1) + bins
         terms = {"histograms": (position, 1), "kinds": (backend.as_index(kind), 1)}
         if self.num_classes is None:
-            terms["digits"] = _histograms.find_digits(backend, ranked, row), 1
+            terms["digits"] = _histograms.find_digits(backend, ranked, row, fingerprints), 1
         return terms
 
     def result(self, totals: Mapping[str, Any]) -> dict[str, Any]:
         """The area and its bound, from the `totals` that `zeros` names."""
         kinds, counts = totals["kinds"], totals["histograms"].reshape(-1, 2, self.bins + 1)
-        _refusals.no_bad_labels(kinds[_BAD_LABEL])
+        _refusals.no_bad_labels(kinds[_BAD_LABEL], binary=True)
         if len(counts) > 2:  # A second softmax keeps the order of two classes.
             _refusals.no_probability_rows(kinds[_PROBABILITIES], kinds.sum())
         areas, bounds, unresolved = _histograms.areas(counts, totals.get("digits"))
@@ -169,18 +178,14 @@ class AUROC(BuiltIn):
         area, bound, unresolved = (
             x[scored].sum() / scored.sum() for x in (areas, bounds, unresolved)
         )
-        if unresolved > (_LOOSE_BOUND if self.num_classes else _REFUSED_BOUND):
+        if unresolved > _MOST_UNRESOLVED and kinds[_UNIFORM] < kinds.sum():
             raise ValueError(
                 f"AUROC could be off by {bound:.3f}, since its bins cannot tell these scores "
-                "apart. Bring them to the scale of logits, or gather them and call auroc"
+                "apart. Bring them to the scale of logits (take the log of likelihoods, subtract "
+                "an offset, leave out a sigmoid), or gather them and call auroc"
             )
         if counts.any() and not scored.all():
             message = "AUROC has no area for a class that lacks positives or negatives"
             validation.warn_once("AUROC lacking", message)
-        elif bound > _LOOSE_BOUND:
-            message = (
-                f"AUROC may be off by {bound:.3f}, unless the scores that share a bin are equal"
-            )
-            validation.warn_once("AUROC loose", message)
         per_class = {} if self.num_classes is None else {"class_auroc": areas}
         return {"auroc": area, "error_bound": bound, **per_class}

@@ -13,6 +13,7 @@ from dualutils.metrics import _reading
 
 Average = Literal["macro", "micro"]
 _Curve = Literal["auroc", "average_precision"]
+_PERCENT_SLACK = 5  # Percentages are often rounded to whole numbers.
 
 
 def auroc(
@@ -30,7 +31,7 @@ def auroc(
 
     Args:
         scores: `(...)` for two classes, or `(..., C)` with a score for each class. Beside integer
-            classes, floats outside [0, 1] are logits, and go through a softmax.
+            classes, floats outside [0, 1] go through a softmax, unless they are percentages.
         labels: 0 or 1, of the scores' shape; or `(...)` integer classes for `(..., C)` scores. Any
             other label raises, or where it cannot be seen makes the result NaN.
         mask: True or nonzero for the labels that count, along their leading axes.
@@ -67,7 +68,7 @@ def average_precision(
 
     Args:
         scores: `(...)` for two classes, or `(..., C)` with a score for each class. Beside integer
-            classes, floats outside [0, 1] are logits, and go through a softmax.
+            classes, floats outside [0, 1] go through a softmax, unless they are percentages.
         labels: 0 or 1, of the scores' shape; or `(...)` integer classes for `(..., C)` scores. Any
             other label raises, or where it cannot be seen makes the result NaN.
         mask: True or nonzero for the labels that count, along their leading axes.
@@ -162,7 +163,9 @@ def _area(
         spoiled = xp.any(counted & ~xp.any(positive, axis=-1))
         counted = counted[..., None]
         if backend.kind(scores) == "float":
+            in_percent = abs(xp.sum(scores, axis=-1, keepdims=True) - 100) < _PERCENT_SLACK
             are_logits = xp.any(counted & ((scores < 0) | (scores > 1)))
+            are_logits = are_logits & xp.any(counted & ((scores < 0) | ~in_percent))
             keys = xp.where(are_logits, _log_softmax(backend, scores), keys)
         if binary:
             keys, positive, by_class = keys[..., 1:], positive[..., 1:], False

@@ -6,7 +6,7 @@ import numpy as np
 
 from dualutils._core import labels as class_labels
 from dualutils._core import validation
-from dualutils._core.backends import framework_of
+from dualutils._core.backends import framework_of, load_backend
 from dualutils._core.logits import batches
 from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.head import Linear
@@ -14,8 +14,10 @@ from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils._core.trees import replace
 from dualutils._core.types import Array
+from dualutils.metrics import _histograms, _refusals
 
 _SMALLEST_NORMAL_BITS = 1 << 23  # Of float32. XLA would flush the numbers below it to zero.
+_SWAP = "Unlike in scikit-learn, the scores come first: swap the two arguments"
 
 
 class Given(NamedTuple):
@@ -55,6 +57,19 @@ def read_keys(backend: Backend, logits: Array, given: Given) -> Array:
     """`keep_order` of the dispatched `logits`, with the classes last. None if they will do."""
     keys = logits if isinstance(logits, Summary) else keep_order(backend, given.scores, logits)
     return None if keys is logits else class_labels.classes_last(backend, keys, given.class_axis)
+
+
+def read_fingerprints(backend: Backend, batch: Batch, given: Given) -> Array:
+    """Those of one curve's scores as the caller had them, before any narrowing; or None."""
+    shape = tuple(batch.labels.shape)
+    if has_classes(batch) or (len(shape) > 1 and shape[-1] > 1):
+        return None
+    on_host = not framework_of(given.scores) and not isinstance(given.scores, Linear)
+    values = backend.peek(given.scores) if on_host else None
+    if values is None:
+        return _histograms.find_fingerprints(backend, batch.logits)
+    found = _histograms.find_fingerprints(load_backend("numpy"), values.reshape(shape))
+    return None if found is None else backend.adopt("scores", found, batch.logits)
 
 
 def read_logits(backend: Backend, arrays: Batch, given: Given) -> Batch:
@@ -108,6 +123,8 @@ def read_scores(backend: Backend, arrays: Batch, given: Given) -> Batch:
         scores = moved[..., 0]
     elif scores.ndim > labels.ndim or (scores.ndim == labels.ndim and 1 in labels.shape):
         return read_logits(backend, arrays, given)
+    elif labels.ndim > scores.ndim and labels.shape[-1] > 1 and backend.kind(scores) != "float":
+        raise ValueError(f"labels have an axis of classes, and scores are integers. {_SWAP}")
     labels = validation.per_sample("labels", labels, tuple(scores.shape))
     mask = validation.sample_mask(backend, mask, tuple(scores.shape))
     check_binary_labels(backend, given)
@@ -149,8 +166,10 @@ def check_binary_labels(backend: Backend, given: Given, *, many_positives: bool 
     if odd.size == 0:
         return
     label = odd.min()
-    if label == -1:
-        remedy = "For labels of -1 and 1, pass labels > 0; to skip -1, pass ignore_index=-1"
+    if (odd != odd.round()).any():
+        remedy = f"{_SWAP}. For soft labels, pass labels > 0.5"
+    elif label == -1:
+        remedy = f"{_refusals.SIGNED_LABELS}; to skip -1, pass ignore_index=-1"
     elif label < 0 or label == 255:
         remedy = f"To skip such samples, pass ignore_index={label:g}"
     else:

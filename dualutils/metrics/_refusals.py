@@ -2,12 +2,14 @@
 
 from dualutils._core.labels import ARE_PROBABILITIES, PROBABILITY_SLACK
 
+SIGNED_LABELS = "For labels of -1 and 1, pass labels > 0"
 
-def no_bad_labels(count: int) -> None:
+
+def no_bad_labels(count: int, *, binary: bool = False) -> None:
     if count:
         raise ValueError(
             f"{count} labels were not among the classes. If they are padding, pass ignore_index= "
-            "or mask="
+            "or mask=" + (f". {SIGNED_LABELS}" if binary else "")
         )
 
 

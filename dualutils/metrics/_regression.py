@@ -28,7 +28,8 @@ class RegressionState(NamedTuple):
     Each field's last axis has an entry for each output, and one for what 0.2.0 had pooled.
 
     Attributes:
-        tally: The exact counts.
+        tally: The exact counts, and again aligned to the far end, where batches of different
+            widths do not line up.
         origin: `(2, 2, outputs + 1)`, each mean in float32.
         offset: What rounding has dropped from it.
         scatter: `(2, 2, 2, outputs + 1)`, each pair's sums of products of deviations.
@@ -45,7 +46,7 @@ class RegressionState(NamedTuple):
         if stored.keys() != set(_FIRST_FIELDS):
             return stored
         old = [to_numpy(read(stored[name])) for name in _FIRST_FIELDS]
-        return _upgrade(old, self.tally.shape[-1] - 1)._asdict()
+        return _upgrade(old, self.origin.shape[-1] - 1)._asdict()
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Regression:
         """An empty state: NumPy until the first update moves it, or on `like`'s device."""
         width = (self.num_outputs or _ROOM) + 1
         fields = [np.zeros((2,) * axes + (width,), np.float32) for axes in (2, 2, 3, 3)]
-        return states.place(RegressionState(tallies.zeros(width), *fields), like)
+        return states.place(RegressionState(tallies.zeros(2 * width - 1), *fields), like)
 
     def update(
         self,
@@ -145,7 +146,13 @@ class Regression:
         otherwise 0. For one sample it is NaN.
         """
         state = self._own("state", state)
-        count = tallies.read_array(state.tally)
+        count, from_the_end = np.split(tallies.read_array(state.tally), [state.origin.shape[-1]])
+        if not count[-1] and np.trim_zeros(count).tolist() != np.trim_zeros(from_the_end).tolist():
+            raise ValueError(
+                "the batches had different numbers of outputs on their last axis, and a squeezed "
+                "row counts as samples of one. Give Regression num_outputs=: their number, or 1 if "
+                "every element is a sample of one quantity"
+            )
         origin, offset, scatter, lost = (
             to_numpy(x).astype(np.float64)[..., count > 0] for x in state[1:]
         )
@@ -166,7 +173,7 @@ class Regression:
     def _own(self, name: str, state: RegressionState) -> RegressionState:
         if validation.require_state(name, state, RegressionState).lost is None:  # A 0.2.0 pickle.
             state = _upgrade(tuple(state)[:4], self.num_outputs or _ROOM)
-        states.require_shape(name, state.tally, (2, (self.num_outputs or _ROOM) + 1), self)
+        states.require_shape(name, state.tally, (2, 2 * (self.num_outputs or _ROOM) + 1), self)
         return state
 
 
@@ -242,20 +249,22 @@ def _add_batch(
 
     # One array, so that one operation gives zeros to the outputs that the batch lacks.
     parts = xp.astype(origin, offset.dtype, copy=False)[None], offset[None], scatter
-    batch = _padded(xp, xp.concat(parts), state.tally.shape[-1])
-    count = _padded(xp, count, state.tally.shape[-1])
-    moments = _join(backend, state, xp.astype(count, batch.dtype), batch[0], batch[1], batch[2:])
+    width = state.origin.shape[-1]
+    batch = _padded(xp, xp.concat(parts), width)
+    count = _padded(xp, count, 2 * width - 1 - outputs, count)
+    added = xp.astype(count[:width], batch.dtype)
+    moments = _join(backend, state, added, batch[0], batch[1], batch[2:])
     return RegressionState(tallies.add(backend, state.tally, count), *moments)
 
 
-def _padded(xp: Any, x: Array, width: int) -> Array:
+def _padded(xp: Any, x: Array, width: int, *after: Array) -> Array:
     zeros = xp.broadcast_to(xp.zeros_like(x[..., :1]), (*x.shape[:-1], width - x.shape[-1]))
-    return xp.concat([x, zeros], axis=-1)
+    return xp.concat([x, zeros, *after], axis=-1)
 
 
 @formula()
 def _merge(backend: Backend, a: RegressionState, b: RegressionState) -> RegressionState:
-    size = tallies.approximate(backend, b.tally)
+    size = tallies.approximate(backend, b.tally[:, : b.origin.shape[-1]])
     moments = _join(backend, a, size, b.origin, b.offset, b.scatter + b.lost)
     return RegressionState(tallies.merge(backend, a.tally, b.tally), *moments)
 
@@ -264,7 +273,7 @@ def _join(
     backend: Backend, a: RegressionState, size: Array, origin: Array, offset: Array, scatter: Array
 ) -> list[Array]:
     """The moments of `a` and of `size` more samples (Chan, Golub and LeVeque 1979)."""
-    xp, before = backend.xp, tallies.approximate(backend, a.tally)
+    xp, before = backend.xp, tallies.approximate(backend, a.tally[:, : a.origin.shape[-1]])
 
     def narrow(x: Array) -> Array:
         return xp.astype(x, a.origin.dtype, copy=False)
@@ -285,4 +294,5 @@ def _upgrade(old: Sequence[Array], outputs: int) -> RegressionState:
     tally, origin, offset, scatter = [
         xp.stack([xp.zeros_like(x)] * outputs + [x], axis=-1) for x in old
     ]
+    tally = _padded(xp, tally, 2 * outputs + 1)
     return RegressionState(tally, origin, offset, scatter, xp.zeros_like(scatter))

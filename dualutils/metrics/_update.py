@@ -72,6 +72,7 @@ def update(
             keys = _reading.read_keys(backend, dispatched.logits, given)
         elif reads == "scores":
             batch = _reading.read_scores(backend, dispatched, given)
+            keys = _reading.read_fingerprints(backend, batch, given)
         else:
             batch, ignore_index = _binary.read_batch(backend, dispatched, given), None
         for member in members:
@@ -131,7 +132,7 @@ def _add(
     pairs = []
     for i, member in enumerate(plan):
         if member.built_in:
-            seen = summary
+            seen = keys if summary is None else summary  # Binary scores have only fingerprints.
             if ignores_a_class:
                 seen = member.metric._ignoring(backend, summary, ignore_index)
             named = member.metric._terms(backend, batch, seen)

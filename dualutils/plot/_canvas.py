@@ -56,7 +56,7 @@ def read_class_names(class_names: ClassNames | None, classes: int) -> list[str]:
             "Path(file).read_text('utf-8-sig').splitlines()"
         )
     if isinstance(class_names, Mapping):
-        by_index = _names_by_index(class_names)
+        by_index = _names_by_index(class_names, classes)
         if missing := [i for i in range(classes) if i not in by_index]:
             raise ValueError(
                 f"class_names must name classes 0 to {classes - 1}, but lacks {missing[0]}"
@@ -68,14 +68,19 @@ def read_class_names(class_names: ClassNames | None, classes: int) -> list[str]:
             f"class_names must name {classes} classes, got {len(class_names)}. "
             "If the last ones do not occur, pass dict(enumerate(class_names))"
         )
-    return [(x.decode() if isinstance(x, bytes) else str(x)).strip() for x in class_names]
+    names = [x.item() if getattr(x, "ndim", None) == 0 else x for x in class_names]
+    return [(x.decode() if isinstance(x, bytes) else str(x)).strip() for x in names]
 
 
-def _names_by_index(mapping: Mapping[Any, Any]) -> dict[int, Any]:
+def _names_by_index(mapping: Mapping[Any, Any], classes: int) -> dict[int, Any]:
     """From `id2label` or `label2id`. JSON turns indices into text, but names may be digits too."""
     keys, values = list(mapping), list(mapping.values())
-    for is_index in (lambda x: isinstance(x, Integral), lambda x: str(x).isdecimal()):
-        for indices, names in ((keys, values), (values, keys)):
-            if all(map(is_index, indices)):
-                return dict(zip(map(int, indices), names, strict=True))
-    raise ValueError("class_names must map class indices to names, or names to indices")
+    readings = [
+        dict(zip(map(int, indices), names, strict=True))
+        for is_index in (lambda x: isinstance(x, Integral), lambda x: str(x).isdecimal())
+        for indices, names in ((keys, values), (values, keys))
+        if all(map(is_index, indices))
+    ]
+    if not readings:
+        raise ValueError("class_names must map class indices to names, or names to indices")
+    return next((x for x in readings if x.keys() >= set(range(classes))), readings[0])

@@ -183,6 +183,8 @@ class ModelEMA(AveragedTensors):
             average: Arrays by name to write instead, such as `du.ema.reconstruct` gives.
         """
         slots, values = self._values_for(model, average)
+        if average is None:
+            _adapting.require_updated(self._step)
         pairs = [(slots[name], x) for name, x in values.items()]
         with _modes.training(model):
             _weights.write([(s, x) for s, x in pairs if s.is_saved or x.shape == s.tensor.shape])
@@ -273,7 +275,8 @@ class ModelEMA(AveragedTensors):
         """Restore the average. If anything does not fit, nothing changes.
 
         Args:
-            state: What `state_dict` returned. Buffers take the saved sizes.
+            state: What `state_dict` returned. Buffers take the saved sizes. It holds no settings:
+                this object's apply, or where none were given, the defaults of the state's release.
         """
         given = trees.flatten(convert(state, "torch", copy=False))
         dtype = torch.int32 if upgrades.has_first_defaults(given.get(("step",))) else torch.int64

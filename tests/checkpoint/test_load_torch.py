@@ -8,11 +8,13 @@ import pickle
 import tarfile
 import types
 import uuid
+import zipfile
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
 import torch
+import torch.utils.serialization
 
 from dualutils.checkpoint import load_torch, save
 from support.runner import assert_identical
@@ -174,6 +176,26 @@ def test_torch_s_own_list_of_safe_classes_is_left_as_it_was(path):
         before = set(torch.serialization.get_safe_globals())
         load_torch(path)
         assert set(torch.serialization.get_safe_globals()) == before
+
+
+def test_an_altered_weight_is_refused(path):
+    torch.save(torch.ones(4), path)
+    path.write_bytes(path.read_bytes().replace(np.ones(4, "f4").tobytes(), bytes(16)))
+    with pytest.raises(ValueError, match=r"damaged .*Bad CRC"):
+        load_torch(path)
+
+
+def test_a_file_without_checksums_loads(path):
+    with torch.utils.serialization.config.patch("save.compute_crc32", False):
+        torch.save(torch.ones(4), path)
+    assert zipfile.ZipFile(path).testzip() is not None
+    assert load_torch(path).tolist() == [1] * 4
+
+
+def test_a_whole_module_is_refused_with_a_remedy(path):
+    torch.save(torch.nn.Linear(1, 1), path)
+    with pytest.raises(ValueError, match=r"Linear.*If you trust.*state_dict"):
+        load_torch(path)
 
 
 def test_damaged_and_foreign_files_are_named(path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dualutils.checkpoint import Entry, Manager, _folder, load, save
+from dualutils.checkpoint import Entry, Manager, _folder, load, load_per_process, save
 from support.processes import run_python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -195,6 +195,36 @@ def test_an_abandoned_step_s_metrics_do_not_pass_to_new_weights(tmp_path):
     fill(manager, [0.5, 0.1], 8)
     fill(manager, [0.4, None, None], 7)
     assert [entry.metrics for entry in manager.entries()] == [{"loss": 0.4}, {}, {}]
+
+
+@pytest.mark.parametrize("best", [("loss", "min"), None])
+@pytest.mark.parametrize("again", [[9, 8, 7], [9, None], [9, math.nan]])
+def test_a_script_that_starts_again_does_not_cost_the_best(tmp_path, best, again):
+    first = Manager(tmp_path, keep=1, best=("loss", "min"))
+    for step, loss in enumerate([3, 0.1, 2]):
+        first.save(step, loss, {"loss": loss})
+    for _ in range(2):
+        second = Manager(tmp_path, keep=1, best=best)
+        assert fill(second, again)[-1] == second.latest()
+        assert load(first.best()) == 0.1
+    assert steps(tmp_path / "replaced") == [1]
+    assert fill(first, [0.05], 1) == [first.best()]
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"), [({"keep_every": 2}, [2, 4]), ({"keep": None}, [1, 2, 3, 4, 5])]
+)
+def test_what_was_kept_for_good_stays_under_other_settings(tmp_path, settings, kept):
+    fill(Manager(tmp_path, **{"keep": 1} | settings), [None] * 5, 1)
+    fill(Manager(tmp_path, keep=1), [None] * 4, 4)
+    fill(Manager(tmp_path, keep=1, keep_every=9), [None] * 4, 8)
+    assert steps(tmp_path) == [*kept, 9, 11]
+
+
+@pytest.mark.parametrize("read", [load, load_per_process])
+def test_loading_the_latest_of_nothing_names_the_cause(tmp_path, read):
+    with pytest.raises(TypeError, match=r"path is None, which a Manager's latest\(\)"):
+        read(Manager(tmp_path).latest())
 
 
 def test_falling_back_past_a_damaged_file(tmp_path):

@@ -163,6 +163,7 @@ def test_an_index_by_any_of_its_names_among_a_mac_s_files(shards, name, encoding
     "names",
     [
         ["adapter_model"],
+        ["optimus", "optimizer", "scheduler"],
         ["model-00001-of-00001"],
         ["model", "adapter_model", "model.fp16"],
         ["diffusion_pytorch_model.fp16"],
@@ -172,6 +173,22 @@ def test_a_folder_stands_for_its_default_model_or_its_only_one(tmp_path, names):
     for name in names:
         safetensors.numpy.save_file({name: np.ones(1)}, tmp_path / f"{name}.safetensors")
     assert list(load(tmp_path)) == names[:1]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "pytorch_model.bin optimizer.safetensors",
+        "pytorch_model-00001-of-00002.bin ema.safetensors",
+        "flax_model.msgpack adapter_model.safetensors",
+        "last.pt optimizer.safetensors",
+    ],
+)
+def test_another_file_is_not_taken_for_the_model(tmp_path, names):
+    for name in names.split():
+        safetensors.numpy.save_file(WEIGHTS, tmp_path / name)
+    with pytest.raises(IsADirectoryError, match="load_torch reads"):
+        load(tmp_path)
 
 
 def test_half_a_download_is_not_taken_for_the_model(shards):

@@ -16,6 +16,7 @@ import dualutils as du
 import dualutils.flax
 import dualutils.torch
 from dualutils.ema import EMA, SWA, PostHocEMA, PowerEMA
+from dualutils.ema._power import gamma
 from support.runner import assert_close, assert_identical, snapshot
 
 VALUES = [1.0, 4.0, 2.0, 8.0, 5.0]
@@ -257,6 +258,28 @@ def test_the_default_is_a_power_average_of_weights_and_statistics(side, tmp_path
     train(side, ema, VALUES[3:])
     assert side.read(ema.module) == pytest.approx([expected(PowerEMA())] * 2)
     assert side.read(ema.module) != (VALUES[-1], VALUES[-1])
+
+
+@pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
+def test_an_average_that_never_moved_does_not_replace_trained_weights(side):
+    ema = side.ModelEMA(side.fill(1))
+    with pytest.raises(RuntimeError, match="never updated"):
+        ema.copy_to(side.fill(5))
+    assert side.read(side.model) == (5, 5)
+    ema.copy_to(side.model, average=ema.state_dict()["average"])
+    assert side.read(side.model) == (1, 1)
+
+
+@pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_loaded_state_goes_on_under_the_given_settings(side, is_old):
+    saved = du.convert(train(side, side.ModelEMA(side.model, 0.0), [1]).state_dict(), "numpy")
+    saved["step"] = saved["step"].astype("int32") if is_old else saved["step"]
+    default = 0.9999 if is_old else 0.5 ** (gamma(0.05) + 1)
+    for settings, decay in ((0.5, 0.5), (SWA(), 0.5), (None, default)):
+        ema = side.ModelEMA(side.model, settings)
+        ema.load_state_dict(saved)
+        assert side.read(train(side, ema, [0]).module)[0] == pytest.approx(decay, abs=1e-7)
 
 
 @pytest.mark.parametrize("side", [Torch, Flax], indirect=True)

@@ -117,7 +117,7 @@ def test_archives_score_as_their_folder(capsys):
         ("stats real out.npz --batch-size 0", "--batch-size must be at least 1"),
         ("stats real out.npz --extractor gan-metrics --weights w", "--weights does not apply"),
         ("stats wide.npz out.npz", "wide.npz holds no samples"),
-        ("stats samples.npz samples.npz", "samples.npz holds images, which writing"),
+        ("stats samples.npz samples.npz", "samples.npz holds images or other data, which"),
         ("fid fake wide.npz --kid", "wide.npz holds only statistics"),
         ("fid fake real --prdc --prdc-k 9", "more than k=9 samples, but fake has 9"),
         ("fid fake real --prdc --prdc-k 0", "--prdc-k must be at least 1"),

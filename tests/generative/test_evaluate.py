@@ -347,10 +347,57 @@ def test_stored_statistics_of_the_other_layout_are_refused_if_it_matters(tmp_pat
         assert score(sample, reference, extractor=extractor).fid == expected_fid(23)
 
 
+def first_values(images):
+    """An extractor that runs on any form, and gives as many features."""
+    return du.to_numpy(images).reshape(len(images), -1)[:, :3]
+
+
+@pytest.mark.parametrize("shape", [(6, 5), (6, 5, 1), (1, 6, 5), (3, 6, 5)])
+def test_a_grey_reference_takes_the_samples_form(eager, tmp_path, shape):
+    grey = random_images(9, 6, 5)
+    samples = np.broadcast_to(grey.reshape(9, *np.where(np.equal(shape, 3), 1, shape)), (9, *shape))
+    folder = write_folder(tmp_path, grey)
+    for reference in (folder, statistics(folder, extractor=first_values), grey, grey[..., None]):
+        settings = {"extractor": first_values, "num_samples": 9}
+        assert score(lambda i, _: eager.array(samples[i]), reference, **settings).fid < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("samples", "reference", "message"),
+    [
+        (REAL[..., :1], REAL, "grey but the reference has colour"),
+        (REAL[..., 0] / 255, REAL[..., 0], "pass the samples' value_range"),
+        (REAL[..., 0], REAL[..., 0] / 255, "pass the samples' value_range"),
+        (REAL[..., [0, 1, 2, 2]], REAL, "only one of those is images"),
+        (REAL, REAL[..., [0, 1, 2, 2]], "only one of those is images"),
+    ],
+)
+def test_a_reference_of_another_form_is_refused(eager, samples, reference, message):
+    with pytest.raises(ValueError, match=message):
+        score(lambda i, _: eager.array(samples[i]), reference, extractor=first_values)
+
+
+def test_an_extractor_that_fails_on_files_is_told_how_they_came(tmp_path):
+    with pytest.raises(AttributeError, match=r"numpy array .*\(40, 4, 4, 3\).*like=.*layout="):
+        statistics(write_folder(tmp_path, REAL), extractor=lambda x: x.float())
+
+
+@pytest.mark.parametrize("brightness", [1, 0.4])
 @pytest.mark.parametrize(("low", "declared"), [(0, (-1, 1)), (0, (0, 255)), (-1, (0, 255))])
-def test_a_value_range_that_is_too_wide_is_refused(eager, low, declared):
+def test_a_value_range_that_is_too_wide_is_refused(eager, low, declared, brightness):
+    images = low + REAL / 255 * (1 - low) * brightness
     with pytest.raises(ValueError, match=rf"looks like value_range=\({low}, 1\)"):
-        score(lambda i, _: eager.array(low + REAL[i] / 255 * (1 - low)), value_range=declared)
+        score(lambda i, _: eager.array(images[i]), value_range=declared)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "declared"),
+    [(0, 0.1, (-1, 1)), (0.05, 0.6, (-1, 1)), (0, 0.4, (0, 1)), (0, 0, (0, 255)), (0, 9, (0, 255))],
+)
+def test_pale_and_dark_images_in_the_right_range_are_scored(low, high, declared):
+    images = low + REAL / 255 * (high - low)
+    pixels = du.generative.to_uint8(images, value_range=declared)
+    assert score(lambda i, _: images[i], value_range=declared) == score(lambda i, _: pixels[i])
 
 
 def test_a_loader_as_the_reference_points_to_statistics():

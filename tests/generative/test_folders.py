@@ -1,4 +1,5 @@
 import re
+import shutil
 import struct
 
 import numpy as np
@@ -101,6 +102,19 @@ def test_an_uncompressed_grey_tiff_is_turned_upright(tmp_path, orientation, scal
     image = Image.fromarray(RGB[..., 0] * scale)
     decoded = saved(tmp_path / "scan.tif", image, tiffinfo={0x0112: orientation})
     np.testing.assert_array_equal(decoded, turns[orientation - 1])
+
+
+@pytest.mark.parametrize(("suffix", "scale"), [("png", 1), ("png", 16), ("tif", 16), ("pgm", 1)])
+def test_16_bit_files_that_use_few_of_them_are_refused(tmp_path, suffix, scale):
+    (folder := tmp_path / "scans").mkdir()
+    for name in "ab":
+        Image.fromarray(RGB[..., 0] * np.uint16(scale)).save(folder / f"{name}.{suffix}")
+    for path in (folder, shutil.make_archive(folder, "zip", folder)):
+        with pytest.raises(ValueError, match=rf"b\.{suffix}.* would be read as black"):
+            statistics(path, extractor=colours)
+    # Beside one that fills its range, they are just dark.
+    Image.fromarray(RGB[..., 0] * np.uint16(257)).save(folder / f"c.{suffix}")
+    assert statistics(folder, extractor=lambda x: x[:, 0, :1, 0], batch_size=1).count == 3
 
 
 def write_tiff(path, data, bits, *, sample_format=1, photometric=1):

@@ -30,6 +30,27 @@ def test_stored_files_open(name, layout):
     np.testing.assert_array_equal(loaded.sigma, SIGMA, strict=True)
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda file: np.savez(file, np.zeros((2, 4, 4, 3), np.uint8)),
+        lambda file: np.savez(file, np.zeros((2, 4, 4, 3), np.uint8), mu=MU, sigma=SIGMA),
+        lambda file: np.save(file, np.zeros((2, 4, 4, 3), np.uint8)),
+    ],
+)
+def test_only_statistics_or_an_empty_file_are_replaced(tmp_path, write):
+    with (path := tmp_path / "train.npz").open("wb") as file:
+        write(file)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="would destroy; choose another path"):
+        save_statistics(path, (MU, SIGMA))
+    assert path.read_bytes() == before
+    path.write_bytes(b"")
+    for count in (2, 3):
+        save_statistics(path, Statistics(MU, SIGMA, count, "colours", "NCHW"))
+    assert load_statistics(path).count == 3
+
+
 def test_a_pair_is_saved_under_exactly_the_name_given(tmp_path):
     save_statistics(tmp_path / "real", (MU, SIGMA))
     assert load_statistics(tmp_path / "real").count is None

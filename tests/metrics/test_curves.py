@@ -138,9 +138,12 @@ def test_labels_that_are_not_binary(eager, function):
         ([0, -1, 1], "pass labels > 0"),
         ([0, 9, 4], "pass a score for each"),
         ([0, 1, -100], "ignore_index=-100"),
+        ([-2.5, 0.3, 1], "swap the two arguments"),
     ]:
         with pytest.raises(ValueError, match=remedy):
             call(scores, labels)
+    with pytest.raises(ValueError, match="swap the two arguments"):
+        call(eager.array([0, 1, 2]), np.eye(3))
 
 
 def test_labels_on_the_host_are_checked_beside_a_gpu(gpu):
@@ -162,6 +165,14 @@ def test_logits_beside_class_labels_go_through_a_softmax(eager, ours, theirs):
     shifted = case.logits + np.float32(np.arange(60) % 7 * 5)[:, None]
     expected = one_against_the_rest(theirs, softmax(case.flat_logits, axis=-1), case.labels)
     eager.check(ours(eager.array(shifted), case.labels), expected)
+
+
+@both
+def test_percentages_do_not(eager, ours, theirs):
+    case = make_case("plain")
+    percent = np.round(100 * softmax(case.logits, axis=-1))
+    expected = one_against_the_rest(theirs, percent, case.labels)
+    eager.check(ours(eager.array(percent), case.labels), expected)
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
@@ -202,16 +213,37 @@ def test_streaming_is_within_its_bound(eager, kind):
     assert found["error_bound"] < (1e-2 if kind == "tiny" else 5e-3)
 
 
-def test_the_bound_is_reached_and_a_loose_one_warns(eager):
-    with pytest.warns(UserWarning, match="may be off by 0.500"):
-        found = evaluate(AUROC(), eager.array([0.51, 0.51]), [0, 1])
+def test_equal_scores_have_their_exact_area(eager):
+    found = evaluate(AUROC(), eager.array([0.51, 0.51]), [0, 1])
     assert found == {"auroc": 0.5, "error_bound": 0.5}
+    rng = np.random.default_rng(0)
+    labels = rng.integers(0, 2, 300)
+    z = rng.normal(labels)
+    for scores in (z.round() / 10, np.int64(z), np.float32(expit(z + 17))):
+        found = evaluate(AUROC(), scores, eager.array(labels))
+        assert found["auroc"] == pytest.approx(roc_auc_score(labels, scores))
+    assert evaluate(AUROC(num_classes=2), eager.array(np.zeros((300, 2))), labels)["auroc"] == 0.5
+
+
+def test_scores_that_only_float32_ties_are_refused(eager):
+    rng = np.random.default_rng(0)
+    labels, metric = rng.integers(0, 2, 300), AUROC()
+    z = rng.normal(labels)
+    for scores in (np.exp(z - 200), z + 1e9, expit(z + 25), np.int64(4 * z + 1e9)):
+        native = torch.tensor(scores) if eager.backend == "torch" else scores
+        for given in (scores, native):
+            state = metric.init()
+            for rows in (labels == 0, labels == 1):  # No batch holds a pair.
+                state = metric.update(state, given[rows], eager.array(labels[rows]))
+            with pytest.raises(ValueError, match="cannot tell these scores apart"):
+                metric.compute(state)
 
 
 def test_scores_that_the_bins_of_classes_cannot_tell_apart_are_refused():
     labels = np.random.default_rng(0).integers(0, 2, (100, 2))
-    with pytest.raises(ValueError, match="cannot tell these scores apart"):
-        evaluate(AUROC(num_classes=2), 300.0 * labels - 7000, labels)
+    for scores in (300.0 * labels - 7000, expit(labels - 40.0), 0.51 + 1e-6 * labels):
+        with pytest.raises(ValueError, match="cannot tell these scores apart"):
+            evaluate(AUROC(num_classes=2), scores, labels)
 
 
 def test_a_state_of_gigabytes_is_refused():
@@ -263,7 +295,7 @@ def test_streaming_reports_labels_that_could_not_be_seen(traced):
         return metric.compute(update(metric.init(), scores, traced.array(np.float32(labels))))
 
     for label in (NAN, -1, -100):
-        with pytest.raises(ValueError, match=r"1 labels were not among.*ignore_index"):
+        with pytest.raises(ValueError, match=r"1 labels were not among.*ignore_index.*labels > 0"):
             result([0, 1, label])
     with pytest.warns(UserWarning, match="lacks positives or negatives"):
         assert_scores(result([1, 1, 1]), {"auroc": NAN})

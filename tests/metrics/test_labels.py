@@ -102,3 +102,18 @@ def test_an_integer_mask_is_a_mask(eager):
 
     segments = case.mask * (1 + np.arange(60) % 3)
     assert_scores(results(eager.array(segments)), results(eager.array(case.mask)), rtol=0, atol=0)
+
+
+def test_indices_are_no_mask(eager):
+    logits, labels = eager.array(np.eye(6)), [0, 1, 2, 3, 4, 0]
+    for indices in (range(6), [3, 0, 5, 1, 4, 2], [4, 4, 1, 5, 2, 2]):
+        with pytest.raises(ValueError, match="mask looks like indices"):
+            metrics.topk_accuracy(logits, labels, mask=eager.array(indices))
+    for segments in ([1, 2, 3, 4, 5, 0], [1, 2, 3, 1, 2, 0]):
+        eager.check(metrics.topk_accuracy(logits, labels, mask=eager.array(segments)), 1)
+
+
+def test_the_pair_of_cross_entropy_must_be_unpacked(eager):
+    pair = du.logits.cross_entropy(eager.array(np.eye(2)), [0, 1])
+    with pytest.raises(TypeError, match=r"logits is the pair \(loss, summary\)"):
+        evaluate(metrics.Perplexity(), pair, [0, 1])

@@ -114,6 +114,27 @@ def test_outputs_that_are_in_doubt_must_be_named():
     assert_scores(evaluate(Regression(3), predictions, targets), expected)
 
 
+def test_batches_of_different_widths_are_refused(run):
+    predictions, targets = make((9, 4), 0)
+    mask = np.random.default_rng(0).random((9, 4)) < [0, 0.5, 0.7, 1]
+
+    def seen(metric, *parts):
+        state = metric.init()
+        for at in parts:
+            state = run(metric.update, state, run.array(predictions[at]), run.array(targets[at]))
+        return state
+
+    rows = seen(METRIC, np.s_[:8])
+    for state in (seen(METRIC, np.s_[:8], 8), METRIC.merge(seen(METRIC, np.s_[:, :3]), rows)):
+        with pytest.raises(ValueError, match=r"different numbers of outputs.*num_outputs="):
+            METRIC.compute(state)
+    named = Regression(4)
+    assert_scores(named.compute(seen(named, np.s_[:8], 8)), by_the_peers(predictions, targets))
+    # Neither uneven counts nor an empty batch is another width.
+    state = METRIC.update(METRIC.update(METRIC.init(), [], []), predictions, targets, mask=mask)
+    assert_scores(METRIC.compute(state), {"mae": abs(predictions - targets)[mask].mean()})
+
+
 def test_a_nan_prediction_gives_nan_and_a_nan_target_raises(eager):
     assert all(map(math.isnan, evaluate(METRIC, eager.array([1.0, NAN]), [1.0, 2]).values()))
     with pytest.raises(ValueError, match=r"a target was NaN.*mask="):

@@ -60,6 +60,7 @@ def test_confusion(ax):
         ({"c": "2", "a": "0", "b": "1"}, "abc"),
         ({"0": 2, "1": 0, "2": 1}, "120"),  # ImageFolder's class_to_idx, of numbered folders.
         ({0: 7, 1: 8, 2: 9}, "789"),
+        ({9: 2, 7: 0, 8: 1}, "789"),
         (np.array([b"a", b"b", b"c"]), "abc"),
         (["a\r\n", "b\r\n", "c"], "abc"),
     ],
@@ -67,6 +68,11 @@ def test_confusion(ax):
 def test_class_names_as_people_hold_them(ax, given, expected):
     du.plot.confusion(RESULT, class_names=given, ax=ax)
     assert [label.get_text() for label in ax.get_yticklabels()] == list(expected)
+
+
+def test_class_names_in_any_backend_s_array(eager, ax):
+    du.plot.confusion(RESULT, class_names=eager.array([4, 5, 6]), ax=ax)
+    assert [label.get_text() for label in ax.get_yticklabels()] == list("456")
 
 
 @pytest.mark.parametrize(

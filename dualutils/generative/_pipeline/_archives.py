@@ -49,6 +49,7 @@ class ZipImages:
 
         lock = threading.Lock()
         with zipfile.ZipFile(self._path) as archive:
+            _decoding.require_full_depth(fetch, self.name, len(self))
             for indices in batches:
                 yield _decoding.decode_in_groups(fetch, self.name, indices)
 

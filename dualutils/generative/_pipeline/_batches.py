@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import dualutils as du
 from dualutils._core.backends import backend_for, backend_of
-from dualutils._core.images import Layout, channels_last
+from dualutils._core.images import Layout, channels_last, fitting_layouts
 from dualutils._core.types import Array
 from dualutils.generative._inception_score import read_probabilities
 from dualutils.generative._networks._extractors import Extractor
@@ -57,20 +57,74 @@ def extract_stored(
     stored: Layout | None,
     wanted: Layout | None,
     like: Array,
+    sampled: bool = False,
 ) -> Outputs:
-    """The outputs for a host batch. A callable gets it in the `wanted` layout, as `like`."""
+    """The outputs for a host batch. A callable gets it in the `wanted` layout, placed as `like`.
+
+    If `like` is a `sampled` batch, it also gets that one's channels.
+    """
     if isinstance(extractor, Extractor):
         return extract(extractor, batch, stored, like)
-    if stored and wanted and stored != wanted:
+    if sampled:
+        batch = _in_form_of(like, wanted, batch, stored)
+    if stored and wanted and stored != wanted and batch.ndim == 4:
         axes = (0, 3, 1, 2) if wanted == "NCHW" else (0, 2, 3, 1)
         batch = np.ascontiguousarray(batch.transpose(axes))
-    return extract(extractor, du.asarray(batch, backend=backend_for(like).name, like=like), None)
+    placed = du.asarray(batch, backend=(backend := backend_for(like).name), like=like)
+    try:
+        return extract(extractor, placed, None)
+    except Exception as error:
+        if not sampled:
+            error.add_note(
+                f"The extractor was given a {backend} array of {batch.dtype}, shape {batch.shape}. "
+                "statistics takes like= for another framework or device, such as "
+                'like=torch.empty(0), and layout="NCHW" or "NHWC".'
+            )
+        raise
+
+
+def _in_form_of(
+    samples: Array, layout: Layout | None, batch: NDArray[Any], stored: Layout | None
+) -> NDArray[Any]:
+    """A reference's batch with the samples' channels. Another form gives other features."""
+    kinds = {
+        "uint8" if str(x.dtype).endswith("uint8") else backend_of(x).kind(x)
+        for x in (samples, batch)
+    }
+    if kinds == {"uint8", "float"}:
+        raise ValueError(
+            f"the samples are {samples.dtype} but the reference is {batch.dtype}. For pixels, pass "
+            "the samples' value_range and a uint8 reference; otherwise give both one dtype"
+        )
+    are_images = bool(fitting_layouts(samples))
+    if stored is None and not are_images:
+        return batch
+    if stored is None or not (are_images or samples.ndim == 3):
+        raise ValueError(
+            f"the samples have shape {tuple(samples.shape)} but the reference {batch.shape}, and "
+            "only one of those is images with 1 or 3 channels; give both the same form"
+        )
+    axis = stored.index("C")
+    channels = samples.shape[layout.index("C")] if are_images and layout else 1
+    if batch.shape[axis] != channels:
+        grey = batch.take([0], axis)
+        if (batch != grey).any():
+            raise ValueError(
+                "the samples are grey but the reference has colour; convert the reference to "
+                "grey, or repeat the samples' channel 3 times"
+            )
+        batch = grey.repeat(channels, axis)
+    return batch if are_images else batch.squeeze(axis)
 
 
 def extract_decoded(
-    extractor: AnyExtractor, groups: Iterable[list[NDArray[np.uint8]]], layout: Layout, like: Array
+    extractor: AnyExtractor,
+    groups: Iterable[list[NDArray[np.uint8]]],
+    layout: Layout,
+    like: Array,
+    sampled: bool,
 ) -> Outputs:
-    """The outputs for host HWC images of any sizes. A callable gets them in `layout`, as `like`."""
+    """The outputs for host HWC images of any sizes. A callable gets them as in `extract_stored`."""
     positions: list[int] = []
 
     def batches() -> Iterator[NDArray[np.uint8]]:
@@ -86,7 +140,9 @@ def extract_decoded(
     if isinstance(extractor, Extractor):
         parts = [_read_outputs(extractor._extract(batches(), like), len(positions))]
     else:
-        parts = [extract_stored(extractor, batch, "NHWC", layout, like) for batch in batches()]
+        parts = [
+            extract_stored(extractor, batch, "NHWC", layout, like, sampled) for batch in batches()
+        ]
     if len(widths := {part.features.shape[1] for part in parts}) > 1:
         raise ValueError(
             f"extractor gave {sorted(widths)} features for images of different sizes; "

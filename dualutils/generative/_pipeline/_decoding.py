@@ -20,6 +20,7 @@ _SUFFIXES = frozenset(
     .ppm .pgm .pbm .pnm .pfm .jp2 .j2k .jpx .qoi .pcx .dds .psd .sgi
     .heic .heif .jxl .exr .dcm""".split()  # noqa: SIM905
 )
+_FILES_TO_SHOW_A_DEPTH = 16
 _THREADS = min(8, os.cpu_count() or 1)
 _METADATA_ERRORS = (
     ArithmeticError,
@@ -48,6 +49,26 @@ def require_enough(where: object, names: Sequence[str]) -> None:
     if len(names) < 2:
         found = f"only {names[0]}" if names else "no images"
         raise ValueError(f"{where} holds {found}; expected at least 2 PNG, JPEG, WebP or BMP files")
+
+
+def require_full_depth(
+    fetch: Callable[[int], bytes], name: Callable[[int], str], count: int
+) -> None:
+    """Refuse 16-bit files that use 12 bits or fewer. One may just be dark, so several are asked."""
+    from PIL import Image
+
+    dark = None
+    for index in range(0, count, -(-count // _FILES_TO_SHOW_A_DEPTH)):
+        with _naming_errors(name(index)), Image.open(io.BytesIO(fetch(index))) as image:
+            if ";16" in str(image.tile):  # The mode does not tell the depth of colour.
+                if _to_rgb(image).max() >= 16:
+                    return
+                dark = name(index)
+    if dark is not None:
+        raise ValueError(
+            f"16-bit images such as {dark} have no value above 4,095 of 65,535, so they would be "
+            "read as black. Scale them to fill 16 bits, or save them with 8"
+        )
 
 
 def decode_in_groups(

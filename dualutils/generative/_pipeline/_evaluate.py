@@ -100,7 +100,7 @@ def statistics(
         value_range: The `(low, high)` of float pixels, which are rounded to uint8.
         layout: "NCHW" or "NHWC". For batches it is needed only where both fit. Images from a path
             reach your own extractor in this layout; without it, as NHWC or as an array was saved,
-            and `evaluate` reads them again if its samples have the other.
+            and `evaluate` reads them again if its samples have the other. Image files come as RGB.
         batch_size: How many images of a path or an array to run at a time.
         like: An array on the backend and device where images from a path are to run.
         progress: Whether to show a progress bar.
@@ -165,7 +165,7 @@ def evaluate(
             shape `(N, ...)`, and then reach it as they are.
         reference: `Statistics`, a `(mu, sigma)` pair or their file; or the real samples, as a
             folder, a zip of images, a `.npy` or `.npz` file, or an array. Images in an array
-            must be uint8.
+            must be uint8. Your own extractor gets them with the samples' layout and channels.
         num_samples: How many samples to score.
         batch_size: How many to ask for, and to run, at a time.
         extractor: Maps a uint8 batch to `(N, dim)` features, or to those and `(N, classes)`

@@ -27,10 +27,12 @@ class Folder:
     def read(
         self, batches: Iterable[NDArray[np.int64]]
     ) -> Generator[Iterator[list[NDArray[np.uint8]]], None, None]:
+        def fetch(index: int) -> bytes:
+            return self.files[index].read_bytes()
+
+        _decoding.require_full_depth(fetch, self.name, len(self))
         for indices in batches:
-            yield _decoding.decode_in_groups(
-                lambda i: self.files[i].read_bytes(), self.name, indices
-            )
+            yield _decoding.decode_in_groups(fetch, self.name, indices)
 
 
 def _images_under(folder: Path, root: Path, visited: set[Path]) -> list[Path]:

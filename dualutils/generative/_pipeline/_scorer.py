@@ -101,7 +101,12 @@ class Scorer:
         Many extractors run on either layout, and give other features.
         """
         made = side.statistics
-        if self._built_in or made is None or {layout, made.layout} != set(LAYOUTS):
+        if self._built_in or made is None:
+            return side
+        is_grey = images.shape[layout.index("C")] == 1 if layout else _is_grey(images)
+        if is_grey and made in _unchosen and not isinstance(_unchosen[made], Rows):
+            return Reference(side.name, None, _unchosen[made])  # Image files were read as RGB.
+        if {layout, made.layout} != set(LAYOUTS):
             return side
         pixels = du.to_numpy(images)
         try:
@@ -167,13 +172,14 @@ class Scorer:
         match: Mapping[str, Statistics] | None = None,
     ) -> Summary:
         """Stored statistics stand, even if samples are stored with them and must be read."""
+        sampled = like is not None
         if side.statistics is None:
             assert side.samples is not None
-            return self.summarise(side.samples, like, layout, match=match)
+            return self.summarise(side.samples, like, layout, match=match, sampled=sampled)
         if side.samples is None:
             return Summary(side.statistics)
         match = {**(match or {}), side.name: side.statistics}
-        summary = self.summarise(side.samples, like, layout, match=match)
+        summary = self.summarise(side.samples, like, layout, match=match, sampled=sampled)
         return summary._replace(statistics=side.statistics)
 
     def summarise(
@@ -183,6 +189,7 @@ class Scorer:
         layout: Layout | None = None,
         *,
         match: Mapping[str, Statistics] | None = None,
+        sampled: bool = False,
     ) -> Summary:
         """Stops at the first batch unless it has the dimension of the statistics in `match`."""
         layout, total = layout or self._layout, len(samples)
@@ -195,9 +202,11 @@ class Scorer:
 
         def extract(read: Any) -> Outputs:
             if not isinstance(samples, Rows):
-                return _batches.extract_decoded(self.extractor, read, layout or "NHWC", like)
+                return _batches.extract_decoded(
+                    self.extractor, read, layout or "NHWC", like, sampled
+                )
             rows = read[..., None] if stored and read.ndim == 3 else read
-            return _batches.extract_stored(self.extractor, rows, stored, layout, like)
+            return _batches.extract_stored(self.extractor, rows, stored, layout, like, sampled)
 
         summariser = self.summariser(total)
         # Equal batches, so that JAX compiles once, and few enough rows of padding.
@@ -215,7 +224,7 @@ class Scorer:
                 bar.update(min(self.samples_per_round(batch_size), total - bar.n))
         given = None if self._built_in or stored is None else layout or stored
         summary = summariser.finish(self._collective, given)
-        if given and not layout:
+        if given and not (layout or sampled):
             _unchosen[summary.statistics] = samples
         return summary
 

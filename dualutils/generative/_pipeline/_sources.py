@@ -104,15 +104,6 @@ def _is_pair(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and len(value) == 2
 
 
-def holds_images(path: Path) -> bool:
-    """Whether `path` is a `.npz` file with images in it. A damaged one holds nothing."""
-    try:
-        members = _array_members(path)
-    except ValueError:
-        return False
-    return bool(_image_members(path, members))
-
-
 def _find_samples(path: Path) -> Samples | None:
     if path.is_dir():
         return Folder(path)
