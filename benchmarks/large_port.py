@@ -43,7 +43,7 @@ def generate(folder: Path, layers: int, width: int) -> None:
     config |= {"hidden_size": width, "intermediate_size": hidden, "vocab_size": words}
     config |= dict.fromkeys(["num_attention_heads", "num_key_value_heads"], width // 128)
     config |= {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "tie_word_embeddings": False}
-    block = {f"self_attn.{name}_proj": (width, width) for name in "qkvo"}
+    block: dict[str, Any] = {f"self_attn.{name}_proj": (width, width) for name in "qkvo"}
     block |= {f"mlp.{name}_proj": (hidden, width) for name in ("gate", "up")}
     block |= {"mlp.down_proj": (width, hidden)}
     block |= {f"{name}_layernorm": (width,) for name in ("input", "post_attention")}
@@ -51,7 +51,7 @@ def generate(folder: Path, layers: int, width: int) -> None:
     shards += [
         {"model.embed_tokens": (words, width), "model.norm": (width,), "lm_head": (words, width)}
     ]
-    rng, index = np.random.default_rng(0), {}
+    rng, index = np.random.default_rng(0), dict[str, str]()
     noise = rng.normal(0, width**-0.5, 1_000_003).astype(ml_dtypes.bfloat16)
 
     def draw(shape: tuple[int, ...]) -> Any:
@@ -152,13 +152,13 @@ def measure(call: Callable[[], Any]) -> Cost:
     return Cost(time.perf_counter() - start, max(sizes) - sizes[0], max(sizes))
 
 
-def match(root: Path) -> Cost:
+def match(root: Path, tokens: Any = TOKENS) -> Cost:
     from transformers import AutoModelForCausalLM
 
     net, model = AutoModelForCausalLM.from_pretrained(root / "hub"), abstract_llama(root / "hub")
 
     def call() -> None:
-        link = du.port.match(net, model, TOKENS, torch_call=lambda m, x: m(x).logits)
+        link = du.port.match(net, model, tokens, torch_call=lambda m, x: m(x).logits)
         assert link.report.ok, link.report
         link.save(root / "link.json")
 
@@ -167,7 +167,12 @@ def match(root: Path) -> Cost:
 
 def plain_copy(root: Path) -> Cost:
     """Synced to the disk, as the link's files are."""
-    result = measure(lambda: (shutil.copytree(root / "hub", root / "copy"), os.sync()))
+
+    def call() -> None:
+        shutil.copytree(root / "hub", root / "copy")
+        os.sync()
+
+    result = measure(call)
     shutil.rmtree(root / "copy")
     return result
 

@@ -13,7 +13,7 @@ from dualutils.monitor._meter import Meter
 class Pace:
     """A loop's clock. Call `loaded` when an item arrives, and `stepped` when it is done with."""
 
-    def __init__(self, total: int | None, window: int, start: int) -> None:
+    def __init__(self, total: int | None, window: int, start: int = 0) -> None:
         self.total, self.done = total, start
         self.step_time, self.data_time = Meter(window), Meter(window)
         self._start = self._last = perf_counter()

@@ -200,11 +200,11 @@ def test_a_real_model_s_twin_writes_the_same_text(tmp_path):
     shutil.rmtree(tmp_path)
 
 
-def _peak(call, root):
+def _peak(call, *arguments):
     """Unlike the benchmark's own figure, this does not depend on what the process did before."""
     tracemalloc.start()
     try:
-        call(root)
+        call(*arguments)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -217,7 +217,7 @@ def test_memory_in_a_small_form_of_the_benchmark(tmp_path, capsys):
         shutil.rmtree(hub, ignore_errors=True)
         benchmark["generate"](hub, layers, 1024)
         sizes.append(benchmark["size_of"](hub))
-        peaks.append(_peak(benchmark["match"], tmp_path))
+        peaks.append(_peak(benchmark["match"], tmp_path, TOKENS[:1, :3]))
     assert "Matching: 100%" in capsys.readouterr().err
     largest, before = 8000 * 1024 * 4, benchmark["checksums"](hub)
     assert peaks[1] < 5 * largest

@@ -24,7 +24,6 @@ from support.processes import free_port, torchrun_variables
 KIND, ROOT = sys.argv[1], Path(sys.argv[2])
 SAMPLES, BATCH, EPOCHS, SAVE_EVERY = 50, 8, 14, 7
 FEATURES = np.random.default_rng(0).normal(size=(SAMPLES, 4)).astype(np.float32)
-_votes._MAX_STEPS_BETWEEN = 4  # So that a short run has room for every stop.
 CONTEXT = multiprocessing.get_context("fork")
 
 if KIND == "mesh":
@@ -189,6 +188,7 @@ class Shared(ctypes.Structure):
 
 
 if __name__ == "__main__":
+    _votes._MAX_STEPS_BETWEEN = 4  # So that a short run has room for every stop.
     size, folder = 1 if KIND == "alone" else 2, ROOT / "stopped"
     du.monitor.TensorBoard(ROOT)  # For its imports.
     report = {"straight": attempt(ROOT / "straight", size)}

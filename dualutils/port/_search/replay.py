@@ -1,5 +1,6 @@
 """Evaluating the Flax graph on demand, and again only where a weight has changed."""
 
+import gc
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -37,6 +38,7 @@ class Replay:
                     self._computed[top] = compute(*map(self._known_value, top.inputs))
                     for x in large:  # Joined or normalised weights would add up to a model too.
                         self._computed.pop(x, None)
+                        gc.collect(0)  # JAX lets go of a host array only at a collection.
         return self._known_value(node)
 
     def unforced_value(self, node: Node) -> Any:
