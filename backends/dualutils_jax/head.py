@@ -24,7 +24,7 @@ def summarize_head(reference: Any, head: Any, rows: Any, slopes: Any) -> tuple[A
     layer, rows = jax.tree.map(vary, (tuple(head[:3]), (*rows,)))
     fixed = head.softcap, rows
     if slopes is None:
-        fields, carrier = _sweep(reference, lax.stop_gradient(layer), *fixed)[0], None
+        fields, carrier = _sweep(reference, lax.stop_gradient(layer), fixed)[0], None
     else:
         fields, carrier = _with_early_gradient(reference, layer, fixed, jax.tree.map(vary, slopes))
     fields = lax.stop_gradient(fields)
@@ -42,21 +42,21 @@ def _rounded(gradients: Any, learning: Any, factor: Any = 1) -> Any:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _with_early_gradient(reference: Any, layer: Any, fixed: Any, slopes: Any) -> Any:
-    fields = _sweep(reference, layer, *fixed)[0]
+    fields = _sweep(reference, layer, fixed)[0]
     return fields, jnp.zeros_like(fields[0], shape=())
 
 
 def _early_forward(reference: Any, *arguments: Any) -> Any:
     layer, fixed, slopes = custom_vjp_primal_tree_values(arguments)
     learning = _learning(arguments[0])
-    fields, gradients = _sweep(reference, layer, *fixed, slopes, learning, early=True)
+    fields, gradients = _sweep(reference, layer, fixed, slopes, learning, early=True)
     # A constant would lose a second derivative. This call's own sweep is never run.
     return (fields, _with_early_gradient(reference, layer, fixed, slopes)[1]), (gradients, learning)
 
 
 def _early_backward(reference: Any, saved: Any, upstream: Any) -> Any:
-    is_unused = isinstance(upstream[1], SymbolicZero)
-    return None if is_unused else _rounded(*saved, upstream[1]), None, None
+    (gradients, learning), is_unused = saved, isinstance(upstream[1], SymbolicZero)
+    return None if is_unused else _rounded(gradients, learning, upstream[1]), None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -75,7 +75,7 @@ def _late_backward(reference: Any, saved: Any, upstream: Any) -> Any:
     slopes = tuple(None if isinstance(x, SymbolicZero) else x for x in upstream)
     if not jax.tree.leaves(slopes):
         return None, None, None
-    gradients = _sweep(reference.for_gradient(), layer, *fixed, slopes, learning)[1]
+    gradients = _sweep(reference.for_gradient(), layer, fixed, slopes, learning)[1]
     return _rounded(gradients, learning), None, None
 
 
@@ -86,8 +86,7 @@ _with_late_gradient.defvjp(_late_forward, _late_backward, symbolic_zeros=True)
 def _sweep(
     reference: Any,
     layer: Any,
-    softcap: Any,
-    rows: Any,
+    fixed: Any,
     slopes: Any = None,
     learning: Any = (None, None, None),
     early: bool = False,
@@ -97,7 +96,8 @@ def _sweep(
     The longest axis of samples is split as a mesh would split it, and each chunk takes a stretch
     from every part, so that none crosses devices. The last stretch may overlap the one before.
     """
-    (hidden, weight, bias), samples = layer, rows[0].shape
+    (hidden, weight, bias), (softcap, rows) = layer, fixed
+    samples = rows[0].shape
     shape = samples or (1,)
     axis, devices = int(np.argmax(shape)), max(map(versions.count_mesh_devices, layer[:2]))
     parts = math.gcd(shape[axis], devices) if devices else count_parts(shape[axis])
@@ -123,7 +123,7 @@ def _sweep(
             lambda x: reference.cap(x, softcap), products if bias is None else products + bias
         )
         *fields, top, total = summarize(reference, logits, *columns)
-        own, sums = [fields, None], [None, None]
+        own, sums = [fields, None], list[Array | None]((None, None))
         if jax.tree.leaves(learning):
             a, b, c, m = upstream
             upstream = a, b * fields[1] if early and b is not None else b, c, m

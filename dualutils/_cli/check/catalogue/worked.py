@@ -78,9 +78,9 @@ def _logits() -> dict[str, _Example]:
         return loss(du.logits.Linear(hidden, weight, bias=bias), labels)
 
     bias = [1.0, 0, 4]
-    summary = _OWN, [3] * 4, -(_P * _LOG_P).sum(1), _LOG_P.mean(1), _P.max(1)
+    values = _OWN, [3] * 4, -(_P * _LOG_P).sum(1), _LOG_P.mean(1), _P.max(1)
     margins, ranks = np.log([5 / 3, 2 / 7, 12 / 5, 1 / 16]), [0, 1, 0, 2]
-    summary += (_P**2).sum(1), _LOGITS.sum(1), margins, _P.argmax(1), ranks, [1, 1, 1, 0]
+    summary = *values, (_P**2).sum(1), _LOGITS.sum(1), margins, _P.argmax(1), ranks, [1, 1, 1, 0]
     smoothed = -0.9 * _OWN.mean() - 0.1 * _LOG_P.mean() + 0.01 * 3**2
     return {
         "summarize": (lambda *x: du.logits.summarize(*x)[:11], (_LOGITS, _LABELS), summary),
