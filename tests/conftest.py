@@ -23,6 +23,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+collect_ignore = ["run/stopped_runs.py"]  # A script, which reads its arguments as it is imported.
+
 # Only the single-framework environments of `make test-matrix` narrow this.
 BACKENDS = os.environ.get("DUALUTILS_TEST_BACKENDS", "numpy,torch,jax").split(",")
 EAGER = [(name, None) for name in BACKENDS]

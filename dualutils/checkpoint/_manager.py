@@ -75,6 +75,11 @@ class Manager:
             self._keep_every = 1
         self._memory = Memory(set(), {})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # What was read of the files is stale, and a pickle of 0.2.0 has no `keep_every`.
+        every = state.get("_keep_every", 1 if state["_keep"] is None else None)
+        vars(self).update(state, _keep_every=every, _memory=Memory(set(), {}))
+
     @overload
     def save(
         self,

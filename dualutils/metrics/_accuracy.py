@@ -30,7 +30,7 @@ class AccuracyState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TopKAccuracy(BuiltIn):
+class TopKAccuracy(BuiltIn[AccuracyState]):
     """`topk_accuracy` over many batches, from exact counts: "top1", "top5" and so on.
 
     Args:
@@ -78,7 +78,7 @@ class TopKAccuracy(BuiltIn):
 
 
 @dataclass(frozen=True)
-class RealFakeAccuracy(BuiltIn):
+class RealFakeAccuracy(BuiltIn[AccuracyState]):
     """`real_fake_accuracy` over many batches, from exact counts. Label 0 is real.
 
     >>> accuracy = RealFakeAccuracy()

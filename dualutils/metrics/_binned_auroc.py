@@ -34,7 +34,7 @@ class AUROCState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AUROC(BuiltIn):
+class AUROC(BuiltIn[AUROCState]):
     """`auroc` over many batches. Scores that share a bin count as tied.
 
     `update` takes scores and labels in one of three forms:

@@ -30,7 +30,7 @@ class CalibrationState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Calibration(BuiltIn):
+class Calibration(BuiltIn[CalibrationState]):
     """Calibration error, from equal bins of the top class's confidence (Guo et al., 2017).
 
     `update` takes `(..., C)` logits or log-probabilities, and `(...)` labels. `compute` gives:

@@ -29,7 +29,7 @@ class ClassificationState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Classification(BuiltIn):
+class Classification(BuiltIn[ClassificationState]):
     """Per-class and averaged scores of the highest logit, from exact counts.
 
     `update` takes `(..., C)` logits or probabilities, and `(...)` labels. `compute` gives the

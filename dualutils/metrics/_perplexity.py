@@ -10,11 +10,11 @@ from dualutils._core.logits.batches import Batch
 from dualutils._core.logits.summary import Summary, count_classes
 from dualutils._core.protocol import Backend
 from dualutils.metrics import _refusals
-from dualutils.metrics._summed import BuiltIn
+from dualutils.metrics._summed import BuiltIn, SummedState
 
 
 @dataclass(frozen=True)
-class Perplexity(BuiltIn):
+class Perplexity(BuiltIn[SummedState]):
     """`perplexity`, the exponential of the mean cross-entropy `loss`, over this many `tokens`.
 
     Every token counts once, however the batches and devices divide them. `update` takes

@@ -1,7 +1,7 @@
 """What a streaming metric is, and the base for those that are made of sums."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 
@@ -190,7 +190,10 @@ class Summed:
         return {name: value for name, value in vars(self).items() if name != "_plan"}
 
 
-class BuiltIn(Summed):
+State = TypeVar("State")
+
+
+class BuiltIn(Summed, Generic[State]):
     """A metric of logits and labels, whose terms come from a summary that it shares."""
 
     _reads: ClassVar[_update.Reads] = "logits"
@@ -198,6 +201,10 @@ class BuiltIn(Summed):
 
     def __post_init__(self) -> None:
         self._planned()
+
+    def init(self, like: Array = None) -> State:
+        """An empty state: NumPy until the first update moves it, or on `like`'s device."""
+        return cast(State, super().init(like))
 
     def _needs_logits(self) -> bool:
         """Whether a summary will not do, so that a head must give its whole logits."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from os import PathLike
 from typing import Any, NamedTuple
@@ -85,10 +86,14 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     # The layers of a stack follow each other, so that it is read once.
     slots = dict(sorted(slots.items(), key=lambda slot: direction.sources_of(slot[1][0])))
     most = max(len(direction.sources_of(name)) for name in templates)
+    uses = Counter(source for name in templates for source in direction.sources_of(name))
 
     @functools.lru_cache(most if direction.source.framework == "Flax" else 0)
-    def read(name: str) -> Values:
+    def read_stack(name: str) -> Values:
         return _weights.read(given[name])
+
+    def read(name: str) -> Values:
+        return read_stack(name) if uses[name] > 1 else _weights.read(given[name])
 
     def compute(name: str, like: Any, **out: Values) -> Values:
         return direction.build(name, read, _weights.dtype_of(like), linear=linear, **out)

@@ -3,7 +3,6 @@
 import re
 
 import pytest
-import torch
 
 import dualutils as du
 from support.processes import ROOT
@@ -19,12 +18,12 @@ def with_replaced(text, old, new):
 
 
 def test_the_readme_s_example(gpu):
-    on_cpu, on_gpu = {}, {"gpu": torch.zeros((), device=gpu)}
-    example = blocks("README.md")[1]
+    on_cpu, on_gpu = {}, {"gpu": gpu}
+    example = with_replaced(blocks("README.md")[1], "head =", "torch.manual_seed(0)\nhead =")
     exec(example, on_cpu)
-    exec(with_replaced(example, "1.5]])", "1.5]], like=gpu)"), on_gpu)
-    assert on_gpu["tables"].samples.device == on_gpu["average"]["w"].device == gpu
-    for name in ("loss", "tables", "average", "result"):
+    exec(with_replaced(example, ", 64)", ", 64).to(gpu)"), on_gpu)
+    assert on_gpu["loss"].device == on_gpu["summary"].rank.device == gpu
+    for name in ("loss", "scores"):
         assert du.testing.compare(on_gpu[name], on_cpu[name]), name
 
 
@@ -33,9 +32,10 @@ def test_the_tour_s_loop(gpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shared, loop, _ = blocks("docs/tour.md")
     names = {"gpu": gpu}
-    exec(with_replaced(shared, "1280, 64, 30", "1280, 64, 5"), names)
+    exec(with_replaced(shared, "1280, 64, 30", "1280, 64, 8"), names)
     loop = with_replaced(loop, "as_tensor(x)", "as_tensor(x).to(gpu)")
     exec(with_replaced(loop, "10),\n)", "10),\n).to(gpu)"), names)
     assert names["criterion"].state.samples.device == gpu
-    assert names["meter"].count == 100
-    assert names["meter"].value < names["meter"].mean
+    _, losses = du.monitor.read_scalars("runs/torch")["loss"]
+    assert len(losses) == 160
+    assert losses[-20:].mean() < losses.mean()

@@ -36,6 +36,7 @@ class Run:
             getattr(self, name).load_state_dict(state)
 
     def snapshot(self):
+        self.ema.sync_buffers()  # A file holds the main process's statistics.
         return du.convert(self.tree(), "numpy")
 
 

@@ -155,7 +155,7 @@ def test_a_star_import_gives_the_original_s_imports(module):
 @pytest.mark.parametrize("module", compat.__all__)
 def test_the_manual_has_a_row_for_every_name(module):
     page = (ROOT / "docs" / "compat.md").read_text()
-    section = page.split(f"### {module}\n")[1].split("###")[0]
+    section = page.split(f"### `{module}`\n")[1].split("###")[0]
     rows = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     own = set(getattr(compat, module).__all__) - {"np", "os", "torch", "nn", "F", "dist"}
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(own)

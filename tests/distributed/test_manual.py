@@ -5,6 +5,7 @@ import re
 import torch
 
 import dualutils as du
+from dualutils._core import trees
 from support.gpu import record
 from support.processes import ROOT
 
@@ -21,7 +22,7 @@ def test_the_evaluation_loop_is_exact_and_never_waits(gpu):
         exec(loop, names)
     exec(last_line, names)
     assert costs.waits == []
-    assert all(x.device == gpu for x in names["state"])
+    assert all(x.device == gpu for x in trees.flatten(names["state"]).values())
     inputs, labels = names["dataset"].tensors
     with torch.no_grad():
         correct = names["model"](inputs.to(gpu)).cpu().argmax(-1) == labels

@@ -61,7 +61,8 @@ def cases(data: Inputs) -> Iterator[Case]:
         (classification, (scores, known)),
         (metrics.Calibration(), (scores, known)),
         (metrics.Perplexity(), (scores, known)),
-        (metrics.AUROC(512), (scores[:, 0].copy(), several[:, 0].copy())),
+        # Integers, since float64 scores, as the reference's are, leave more counts than float32's.
+        (metrics.AUROC(512), ((8 * scores[:, 0]).astype(np.int64), several[:, 0].copy())),
         (metrics.Regression(), (scores[:, 0] + scores[:, 1], scores[:, 0].copy())),
         (collection, (scores, known)),
         (_Errors(), (scores[:, 0].copy(), known)),
@@ -73,6 +74,9 @@ def cases(data: Inputs) -> Iterator[Case]:
         name = f"metrics.{'Summed' if isinstance(metric, _Errors) else type(metric).__name__}"
         yield Case(name, partial(streamed, metric), (mask, *batch))
         yield Step(name, partial(update, metric), (mask, *batch), init=metric.init)
+
+    floats = scores[:, 0].copy(), several[:, 0].copy()
+    yield Case("metrics.AUROC", partial(streamed, metrics.AUROC(512)), (mask, *floats))
 
     def weighted(state: Tree, values: Array, weights: Array) -> Tree:
         return metrics.Mean().update(state, values, weights=weights)
