@@ -1,6 +1,7 @@
 """The backend fixtures. A missing framework fails the suite; it is never skipped."""
 
 import functools
+import gc
 import logging
 import os
 import sys
@@ -102,6 +103,13 @@ def _reset_the_library():
     yield
     du.set_backend(None)
     validation._warned.clear()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _spare_the_collector():
+    """Accelerate collects at each run's start, which would walk all that earlier files compiled."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
