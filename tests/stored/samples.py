@@ -99,6 +99,13 @@ def audited(n):
     return logits, indices % CLASSES, indices
 
 
+def a_fifth_wrong(n):
+    """A whole epoch, of a model that knows the classes."""
+    indices = np.arange(512)
+    logits = normal(n, 512, CLASSES) + 6 * np.eye(CLASSES, dtype=np.float32)[indices % CLASSES]
+    return logits, (indices + (indices % 5 == 0)) % CLASSES, indices
+
+
 def memorised(n):
     """A model that contradicts every label, and then only those of `HOT`, which grow hot.
 
@@ -281,6 +288,12 @@ STATES = {
         partial(DataParameters, num_instances=INSTANCES, instance_lr=0.1)
     ),
     "for_run": curriculum(for_run, memorised, read_run, steps=RUN_STEPS),
+    "selection": curriculum(
+        partial(DataParameters.for_run, 512, batch_size=512, epochs=8),
+        a_fifth_wrong,
+        lambda rule, state: {"left_out": rule.compute(state)["left_out"]},
+        steps=6,
+    ),
     "audit": streaming(partial(LabelAudit, INSTANCES), audited),
     "ema": average(partial(ema.EMA, 0.75, warmup=True, start=1)),
     "swa": average(partial(ema.SWA, 1)),
@@ -298,6 +311,7 @@ STATES = {
     "auroc": streaming(metrics.AUROC, binary),
     "auroc_of_classes": streaming(partial(metrics.AUROC, 1024, num_classes=CLASSES), classified),
     "regression": streaming(metrics.Regression, paired),
+    "perplexity": streaming(lambda: metrics.Perplexity(), classified),
     "summed": streaming(partial(Within, 0.5), paired),
     "collection": streaming(of_logits, classified),
     "collection_with_own_metric": streaming(with_own_metric, classified),
