@@ -101,8 +101,8 @@ def audited(n):
 
 def a_fifth_wrong(n):
     """A whole epoch, of a model that knows the classes."""
-    indices = np.arange(512)
-    logits = normal(n, 512, CLASSES) + 6 * np.eye(CLASSES, dtype=np.float32)[indices % CLASSES]
+    indices = np.arange(12_000)
+    logits = np.eye(CLASSES, dtype=np.float32)[indices % CLASSES] * np.float32(3 + n)
     return logits, (indices + (indices % 5 == 0)) % CLASSES, indices
 
 
@@ -289,10 +289,10 @@ STATES = {
     ),
     "for_run": curriculum(for_run, memorised, read_run, steps=RUN_STEPS),
     "selection": curriculum(
-        partial(DataParameters.for_run, 512, batch_size=512, epochs=8),
+        partial(DataParameters.for_run, 12_000, batch_size=12_000, epochs=12),
         a_fifth_wrong,
         lambda rule, state: {"left_out": rule.compute(state)["left_out"]},
-        steps=6,
+        steps=7,
     ),
     "audit": streaming(partial(LabelAudit, INSTANCES), audited),
     "ema": average(partial(ema.EMA, 0.75, warmup=True, start=1)),
