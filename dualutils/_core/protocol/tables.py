@@ -36,4 +36,5 @@ class Tables(Protocol):
 
         `current` is `values[ids]`. A row whose gradient is not finite is left out. Each entry
         that another row names takes one step on the sum of their gradients, and is then clamped.
+        It is a hook because each backend skips rows in its own way; one formula was slower on all.
         """
