@@ -110,13 +110,6 @@ def leaves_of(container: Any) -> dict[Path, Any]:
     return trees.flatten(container)
 
 
-def write_in_place(module: Any, path: Path, value: Any) -> None:
-    """Set one weight of an NNX module."""
-    from flax import nnx
-
-    nnx.update(module, functools.reduce(lambda tree, key: {key: tree}, path[::-1], value))
-
-
 def _spell(keys: Any) -> str:
     return _weights.plain_name(".".join(map(str, keys))).replace(".", "/")
 

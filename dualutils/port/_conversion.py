@@ -73,7 +73,8 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
         target = _blank(direction, given, partial)
     slots = direction.target.locate("target", target)
     templates = dict(slots.values())
-    _require_sources(direction, given, templates)
+    for name, key in ((n, k) for n in templates for k in direction.sources_of(n) if k not in given):
+        raise ValueError(f"source lacks {key}, from which target's {name} is made")
     if not partial:
         _require_whole(direction, templates, _containers.is_module(target))
     if linear:
@@ -81,7 +82,10 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
     elif direction.source.framework == "Flax":
         _require_equal_copies(direction.weights, given)
     else:
-        _require_zeros(direction.weights, given)
+        for name in (name for name in direction.weights.zero if name in given):
+            if direction.weights.would_lose(name, _weights.read(given[name])):
+                cause = "has a b_hn that is not zero, which Flax's GRU lacks"
+                raise ValueError(f"source's {name} {cause}")
 
     # The layers of a stack follow each other, so that it is read once.
     slots = dict(sorted(slots.items(), key=lambda slot: direction.sources_of(slot[1][0])))
@@ -131,29 +135,19 @@ def _fill(direction: Direction, source: Any, target: Any, *, linear: bool, parti
             else:
                 x.detach().copy_(build(name, x))
     elif _weights.is_nnx_module(target):
+        from flax import nnx
+
         for path in list(slots):  # Each old array is let go of as the new one arrives.
-            _containers.write_in_place(target, path, build(*slots.pop(path)))
+            nnx.update(target, nnx.traversals.unflatten_mapping({path: build(*slots.pop(path))}))
     else:
         return trees.map_leaves(lambda path, x: build(*slots[path]) if path in slots else x, target)
     return target
-
-
-def _require_sources(direction: Direction, given: Collection[str], wanted: Collection[str]) -> None:
-    for name in wanted:
-        for source in (source for source in direction.sources_of(name) if source not in given):
-            raise ValueError(f"source lacks {source}, from which target's {name} is made")
 
 
 def _require_whole(direction: Direction, held: Collection[str], is_module: bool) -> None:
     for name in (name for name in direction.target.shapes if name not in held):
         if name not in direction.target.ignored and (is_module or not direction.is_statistic(name)):
             raise ValueError(f"target lacks {name}; was the link made for another model?")
-
-
-def _require_zeros(weights: WeightMap, given: Mapping[str, Any]) -> None:
-    for name in weights.zero:
-        if name in given and weights.would_lose(name, _weights.read(given[name])):
-            raise ValueError(f"source's {name} has a b_hn that is not zero, which Flax's GRU lacks")
 
 
 def _require_equal_copies(weights: WeightMap, given: Mapping[str, Any]) -> None:

@@ -52,6 +52,7 @@ class Style:
     padding: int = 0
     logits: str = "cut"
     head_norms: bool = False
+    biases: bool = False
     experts: str | None = None
     shared_expert: bool = False
     base: float = 10_000.0
@@ -192,6 +193,8 @@ class Block(nnx.Module):
             heads = sum(self.heads["qkv".index(letter)] for letter in name)
             setattr(self, name, Kernel(style, "BTD,DNH->BTNH", stack, D=width, N=heads, H=size))
         self.out = Kernel(style, "BTNH,NHD->BTD", stack, D=width, N=self.heads[0], H=size)
+        if style.biases:
+            self.bq, self.bk, self.bv = (_zeros(style, *stack, n, size) for n in self.heads)
         if style.head_norms:
             self.q_scale, self.k_scale = _zeros(style, *stack, size), _zeros(style, *stack, size)
         if style.experts:
@@ -206,6 +209,8 @@ class Block(nnx.Module):
         q, k, v = map(
             _apply_fused(self, style.qkv, heads, _norm(x, self.first, style), 2).get, "qkv"
         )
+        if style.biases:
+            q, k, v = q + self.bq[...], k + self.bk[...], v + self.bv[...]
         if style.head_norms:
             q, k = _norm(q, self.q_scale, style), _norm(k, self.k_scale, style)
         q, k = _rotate(q, style), _rotate(k, style)

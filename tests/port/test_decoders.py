@@ -114,6 +114,20 @@ def test_a_projection_that_is_fused_by_key_head(tmp_path):
     _assert_ports(net, tmp_path, pairs="neighbours")
 
 
+@pytest.mark.parametrize(("qkv", "pairs"), [("q kv", "neighbours"), ("qkv", "halves")])
+def test_biases_that_are_added_after_a_fused_projection_is_split(qkv, pairs, tmp_path):
+    _assert_ports(torch_decoder("qwen2"), tmp_path, qkv=qkv, pairs=pairs, biases=True)
+
+
+def test_keys_and_values_from_a_projection_that_is_fused_by_head(tmp_path):
+    net = torch_decoder("phi3", num_hidden_layers=1, num_key_value_heads=4)
+    net.model.layers[0].self_attn.qkv_proj = fused = torch.nn.Linear(32, 96)
+    fused.register_forward_hook(  # As GPT-NeoX holds it.
+        lambda _, x, y: y.unflatten(-1, (4, 3, 8)).transpose(-3, -2).flatten(-3)
+    )
+    _assert_ports(net, tmp_path, qkv="q kv", biases=True)
+
+
 class _ExpertModules(torch.nn.Module):
     """A module for each expert, as transformers had before version 5, and most other code has."""
 
@@ -214,6 +228,7 @@ def _scaled(kind, **settings):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 1e4, "factor": 8.0, **settings}}
 
 
+YARN = _scaled("yarn", original_max_position_embeddings=64)
 LLAMA3 = _scaled(
     "llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=1024
 )
@@ -224,7 +239,11 @@ LLAMA3 = _scaled(
     [
         ({}, {"base": 5e5}, "base is 500,000, torch's is 10,000. Use 10,000."),
         ({}, {"base": 1e6, "pairs": "neighbours"}, "base is 1,000,000, torch's is 10,000"),
-        (_scaled("linear"), {}, "are 8 to 8 times torch's. Scale them"),
+        (_scaled("linear"), {}, "are 8 times torch's. Scale them"),
+        (YARN, {}, "are 1 to 8 times torch's. Scale them"),
+        (_scaled("yarn", factor=1.0, attention_factor=1.25), {}, "the queries by 1.56"),
+        (_scaled("yarn", factor=1.0, attention_factor=1.1), {"pairs": "neighbours"}, "by 1.21."),
+        ({"family": "mistral", "sliding_window": 4}, {}, "sees 6 keys in Flax, 4 in torch"),
         (LLAMA3, {"dtype": "bfloat16"}, "are 1 to 8 times torch's. Scale them"),
         ({}, {"angles": "neighbours"}, "rotates halves, but its angles"),
         ({}, {"pairs": "neighbours", "angles": "halves"}, "Double them by jnp.repeat."),

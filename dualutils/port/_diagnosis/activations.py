@@ -75,7 +75,10 @@ def activation(stretch: Stretch) -> Iterator[Cause]:
 
 
 def _applied(side: Side, tolerance: float) -> Counter[Activation]:
-    samples = {node: _sample(x) for node, x in side.activations.items()}
+    samples = {
+        node: x.flat[np.random.default_rng(0).integers(x.size, size=_SAMPLES)].astype(np.float64)
+        for node, x in side.activations.items()
+    }
     found: dict[tuple[Node, Node], Activation] = {}
     for before, x in samples.items():
         later = [n for n in samples if n.index > before.index and n.shape == before.shape]
@@ -113,8 +116,3 @@ def _beyond_arithmetic(results: Values, x: Values) -> Values:
         [np.linalg.norm(results - plain, axis=1) for plain in (x, x * x, multiples)], axis=0
     )
     return distances
-
-
-def _sample(x: Values) -> Values:
-    positions = np.random.default_rng(0).integers(x.size, size=_SAMPLES)
-    return x.flat[positions].astype(np.float64)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from dualutils.port._diagnosis.stretch import Cause, Side, Stretch
+from dualutils.port._diagnosis.stretch import Cause, Stretch
 from dualutils.port._search import softmax
 from dualutils.port._search.problem import TOLERANCE
 from dualutils.port._search.rotary import rotations
@@ -20,7 +20,8 @@ def attention(stretch: Stretch) -> Iterator[Cause]:
         return
     if not stretch.differs or stretch.has_experts:  # A router's softmax is no attention.
         return
-    torch, flax = _weights(stretch.torch), _weights(stretch.flax)
+    sides = stretch.torch.activations, stretch.flax.activations
+    torch, flax = (x[node] if (node := softmax.find(x, x.__getitem__)) else None for x in sides)
     if torch is None or flax is None or torch.shape[-2:] != flax.shape[-2:]:
         return
     batch = next((len(x) for x in (torch, flax) if x.ndim == 4), 1)
@@ -57,12 +58,13 @@ def _rotary(stretch: Stretch) -> str | None:
     torch, flax = (np.arcsin(np.unique(sines).clip(0, 1))[::-1] for sines in (their_row, row))
     if len(torch) != len(flax):
         return f"Flax rotates {2 * len(flax)} of a head's features. Rotate {2 * len(torch)}."
-    if not np.allclose(flax, torch, 1e-2, 1e-7):
+    if not np.allclose(np.sin(flax), np.sin(torch), 1e-2, 1e-7):
         if (theirs := _base(torch)) and (ours := _base(flax)):
             return f"Flax's rotary base is {ours:,}, torch's is {theirs:,}. Use {theirs:,}."
+        ratios = " to ".join(dict.fromkeys(f"{end(flax / torch):.3g}" for end in (min, max)))
         return (
-            f"Flax's rotary frequencies are {min(flax / torch):.3g} to {max(flax / torch):.3g} "
-            "times torch's. Scale them as torch does: see transformers' config.rope_parameters."
+            f"Flax's rotary frequencies are {ratios} times torch's. "
+            "Scale them as torch does: see transformers' config.rope_parameters."
         )
     if not stretch.differs:
         return None
@@ -85,15 +87,14 @@ def _base(frequencies: Values) -> int | None:
     return round(float(f"{base:.3g}")) if is_geometric else None
 
 
-def _weights(side: Side) -> Values | None:
-    node = softmax.find(side.activations, side.activations.__getitem__)
-    return side.activations[node] if node else None
-
-
 def _mask(torch: Values, flax: Values) -> Iterator[Cause]:
     future = np.triu(np.ones(torch.shape[-2:], bool), 1)
     is_torch_causal, is_flax_causal = (future.any() and x[:, future].all() for x in (torch, flax))
-    if is_torch_causal and not is_flax_causal:
+    theirs, ours = ((~x).sum(-1).max() for x in (torch, flax))
+    beyond = future | np.tri(*future.shape, -theirs, dtype=bool)
+    if is_flax_causal and theirs != ours and (torch == beyond).all():
+        yield Cause(f"A query sees {ours} keys in Flax, {theirs} in torch. Use torch's window.")
+    elif is_torch_causal and not is_flax_causal:
         yield Cause("torch's attention is causal, and Flax's is not. Pass a causal mask.")
     elif is_flax_causal and not is_torch_causal:
         yield Cause("Flax's attention is causal, and torch's is not. Remove the causal mask.")

@@ -91,14 +91,10 @@ def pool(stretch: Stretch) -> Iterator[Cause]:
 
 
 def _compare(torch: Window, flax: Window, place: str) -> Iterator[Cause]:
-    arguments = {
-        "size": "window_shape",
-        "strides": "strides",
-        "spread": "strides",
-        "dilation": "kernel_dilation",
-    }
-    for field, argument in arguments.items():
+    arguments = {"size": "window_shape", "spread": "strides", "dilation": "kernel_dilation"}
+    for field in ("size", "strides", "spread", "dilation"):
         theirs, ours = getattr(torch, field), getattr(flax, field)
+        argument = arguments.get(field, field)
         if theirs != ours:
             theirs, ours = (x or (1,) * len(torch.size) for x in (theirs, ours))
             yield Cause(

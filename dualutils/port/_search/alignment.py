@@ -72,7 +72,8 @@ def _orders_of_last_axis(node: Node) -> list[Indices]:
     while node.op not in ("concatenate", "conv", "matmul"):
         before = [x for x in node.inputs if x.is_activation and x.sources == after]
         if node.op == "reshape" and before and before[0].shape[-1:] != (count,):
-            return list(_axis_orders(_last_factors(before[0].shape, count)))
+            tails = (before[0].shape[start:] for start in range(len(before[0].shape)))
+            return list(_axis_orders(next((t for t in tails if math.prod(t) == count), (count,))))
         same = [x for x in before if x.shape[-1:] == (count,)]
         if not same:
             break
@@ -83,11 +84,6 @@ def _orders_of_last_axis(node: Node) -> list[Indices]:
         combinations = itertools.islice(itertools.product(*parts), 2 * _MOST_ORDERS)
         return [np.concatenate(list(map(np.add, orders, starts))) for orders in combinations]
     return [np.arange(count)]
-
-
-def _last_factors(shape: Shape, count: int) -> Shape:
-    tails = (shape[start:] for start in range(len(shape)))
-    return next((tail for tail in tails if math.prod(tail) == count), (count,))
 
 
 def output_error(flax: Values, torch: Values) -> float:

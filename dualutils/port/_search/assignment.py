@@ -107,7 +107,7 @@ class Assignment:
     def reset(self, taken: Mapping[Choice, Option]) -> None:
         for table in (self.taken, self._by_flax, self._by_torch):
             table.clear()
-        self.replay.reset()
+        self.replay = Replay(self._read)
         for choice, option in taken.items():
             self.take(choice, option)
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dualutils.port._search.assignment import Claim, Option
 from dualutils.port._tracing.graph import Site
-from dualutils.port._views import Indices, View
+from dualutils.port._views import Indices, View, group
 
 _MOST_OPTIONS = 200
 _MOST_HEADS = 128
@@ -44,33 +44,31 @@ def _joins(width: int, calls: Sequence[Site]) -> Iterator[_Way]:
     narrower = [call for call in calls if call.shape[-1] < width]
     orders = (itertools.permutations(narrower, n) for n in range(len(narrower), 1, -1))
     tried = itertools.islice(itertools.chain.from_iterable(orders), 50_000)
-    fitting = (group for group in tried if sum(call.shape[-1] for call in group) == width)
-    groups = list(itertools.islice(fitting, 24))
+    fitting = (order for order in tried if sum(call.shape[-1] for call in order) == width)
+    joins = list(itertools.islice(fitting, 24))
     for heads in _head_counts(width):
-        for group in groups:
-            if not any(call.shape[-1] % heads for call in group):
-                ends = np.cumsum([call.shape[-1] // heads for call in group])
+        for order in joins:
+            if not any(call.shape[-1] % heads for call in order):
+                ends = np.cumsum([call.shape[-1] // heads for call in order])
                 parts = np.split(np.arange(width).reshape(heads, -1), ends[:-1], axis=1)
-                pairs = zip(parts, group, strict=True)
+                pairs = zip(parts, order, strict=True)
                 yield heads, [(p.reshape(-1), call, np.arange(p.size)) for p, call in pairs]
 
 
 def _by_head(width: int, calls: Sequence[Site]) -> Iterator[_Way]:
-    """One of the parts of a torch layer that holds them all for one head, and then the next."""
+    """Some of the parts of a torch layer that holds them all for one head, and then the next."""
     for call in (call for call in calls if call.shape[-1] > width):
         for heads in _head_counts(math.gcd(width, call.shape[-1]))[1:]:
             columns, size = np.arange(call.shape[-1]).reshape(heads, -1), width // heads
-            for start in range(0, columns.shape[1] - size + 1, size):
-                yield heads, [(np.arange(width), call, columns[:, start : start + size].ravel())]
+            parts = 2 if 2 * columns.shape[1] == 3 * size else 1  # Flax fuses two of three.
+            for start in range(0, columns.shape[1] - size + 1, size // parts):
+                own = columns[:, start : start + size].reshape(heads, parts, -1)
+                for theirs in (own, own.swapaxes(0, 1))[:parts]:
+                    yield heads, [(np.arange(width), call, theirs.ravel())]
 
 
 def _head_counts(width: int) -> list[int]:
-    return [n for n in _divisors(width) if n <= _MOST_HEADS or n == width]
-
-
-def _divisors(n: int) -> list[int]:
-    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
-    return sorted({*small, *(n // d for d in small)})
+    return [n for n in range(1, min(width, _MOST_HEADS + 1)) if width % n == 0] + [width]
 
 
 def _option(kernel: View, bias: View | None, way: _Way, twins: _Twins) -> Option:
@@ -89,10 +87,33 @@ def _option(kernel: View, bias: View | None, way: _Way, twins: _Twins) -> Option
     return Option(pairs, [claim_columns(torch) for _, torch in pairs], family, addends=addends)
 
 
-def claim_columns(view: View) -> Claim:
+def _columns(view: View) -> list[int]:
     *rows, columns = view.axes or [np.zeros(1, np.int64)]
-    start = view.offset + sum(int(axis.min()) for axis in rows)
-    return view.weight, frozenset((start + columns).tolist())
+    return list((view.offset + sum(int(axis.min()) for axis in rows) + columns).tolist())
+
+
+def claim_columns(view: View) -> Claim:
+    return view.weight, frozenset(_columns(view))
+
+
+def split_biases(bias: View, kernel: View, calls: Sequence[Site], taken: Option) -> list[Option]:
+    """For a bias that is added to a run of a fused kernel's outputs: what goes with each run."""
+    partners: dict[int, tuple[View, int] | None] = {}  # By Flax column.
+    for (ours, theirs), call in itertools.product(taken.pairs, calls):
+        if call.kernel and call.bias and call.weight == theirs.weight:
+            places = {column: (call.bias, i) for i, column in enumerate(_columns(call.kernel))}
+            partners |= dict(zip(_columns(ours), map(places.get, _columns(theirs)), strict=True))
+    found, options = list(map(partners.get, _columns(kernel))), []
+    flat, size = bias.merge(range(len(bias.shape))), bias.size
+    for start in range(0, len(found) - size + 1, max(math.gcd(size, len(found)), size // 32)):
+        run = [(i, *partner) for i, partner in enumerate(found[start : start + size]) if partner]
+        pairs = [
+            (flat.take(0, [x[0] for x in part]), view.take(0, [x[2] for x in part]))
+            for view, part in group(run, lambda x: x[1]).items()
+        ]
+        if len(run) == size:
+            options.append(Option(pairs, [claim_columns(view) for _, view in pairs], "split"))
+    return options
 
 
 def reorderings(option: Option) -> Iterator[Option]:
@@ -105,7 +126,7 @@ def reorderings(option: Option) -> Iterator[Option]:
 
 def _column_orders(width: int) -> Iterator[Indices]:
     columns = np.arange(width)
-    for size in _divisors(width)[1:-1]:  # Unflattened as (C, HW) or as (HW, C).
+    for size in (n for n in range(2, width) if width % n == 0):  # As (C, HW) or as (HW, C).
         yield columns.reshape(size, -1).T.reshape(-1)
     for shares in (n for n in range(4, 19) if width % n == 0):  # Queries, and fewer key heads.
         sizes = np.array([shares - 2, 1, 1]) * (width // shares)

@@ -55,6 +55,7 @@ class Matcher:
         self.pins: Mapping[Hashable, Sequence[Claim]] = {}
         self._calls = TorchCalls(problem, self.assignment)
         self._bare = BareWeights(problem.torch, problem.excluded, problem.buffers)
+        self._split_biases = functools.cache(kernels.split_biases)  # Options compare by identity.
         self._open: list[Choice] = []
         self._known: set[Node] = set()
         self._failed_reorderings: Counter[Hashable] = Counter()
@@ -62,8 +63,7 @@ class Matcher:
         self._habits: dict[Hashable, tuple[int, Indices | None]] = {}
 
     def step(self) -> None:
-        sites = self.problem.flax.sites
-        if len(self.steps) < len(sites):
+        if len(self.steps) < len(sites := self.problem.flax.sites):
             self._record(self._check_site(sites[len(self.steps)]))
         else:
             ours = [node for node, _ in self.problem.outputs]
@@ -158,10 +158,11 @@ class Matcher:
             shapes = tuple(choice.targets[0].shape for choice in active)
             is_worthwhile = self._failed_reorderings[shapes] < _MOST_FAILED_REORDERINGS
             step.error = revision.improve(reorder=is_worthwhile and problem.is_gross(step.error))
+            test = self._logit_test(region, theirs) if step.error > problem.tolerance else None
             if is_worthwhile and problem.is_gross(step.error):
-                revision = revision.turn(rotary.turnings(region, active, self.assignment))
+                revision = revision.turn(rotary.turnings(region, active, self.assignment), test)
                 step.error = revision.error
-            if step.error > problem.tolerance and (test := self._logit_test(region, theirs)):
+            if step.error > problem.tolerance and test:
                 step.error = revision.insist(test)
             self._failed_reorderings[shapes] += problem.is_gross(step.error)
         for choice in active:
@@ -267,9 +268,8 @@ class Matcher:
         return site.bias if theirs.intersection(allowed) else None
 
     def _open_bare_weights(self, region: Sequence[Node]) -> None:
-        problem, flax = self.problem, self.problem.flax
+        problem, flax, nodes = self.problem, self.problem.flax, set(region)
         uses = [flax.uses[node] for node in region if node in flax.uses]
-        nodes = set(region)
         for router in (r for r in problem.banks if r.output in nodes):
             self._open_banks(router)
         for use in sorted(uses, key=lambda use: use.applied_to.index):
@@ -294,7 +294,14 @@ class Matcher:
         before = self.steps[last] if 0 <= last < len(self.steps) else Step(None)
         partner = self.partner_of(before)
         siblings = [name for c in earlier for name in self.assignment.taken[c].torch_weights]
-        return rank(
+        site, node, excluded = before.site, use.applied_to, self.problem.excluded
+        while node.op not in ("matmul", "mul") and sum(bool(x.sources) for x in node.inputs) == 1:
+            node = next(x for x in node.inputs if x.sources)  # A norm's shift is no layer's bias.
+        is_shift = use.role == "shift" and use.view.weight not in self.problem.allowed
+        if is_shift and site and site.kernel and not site.bias and node is site.output:
+            calls = tuple(c for c in before.calls if c.bias and c.bias.weight not in excluded)
+            yield from self._split_biases(use.view, site.kernel, calls, self._option_at(before))
+        yield from rank(
             Context(
                 is_free=functools.partial(self.assignment.is_free, releasing=self._open),
                 is_reached=self._calls.is_reached,

@@ -71,7 +71,3 @@ class Replay:
             was_stored = node not in self._forced and self._computed.pop(node, None) is not None
             if was_stored or node.is_computed_weight:
                 stack += node.users
-
-    def reset(self) -> None:
-        self._computed.clear()
-        self._forced.clear()

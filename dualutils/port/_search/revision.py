@@ -10,6 +10,7 @@ from dualutils.port._search.assignment import NOTHING, Assignment, Choice, Optio
 from dualutils.port._views import Indices
 
 Pins = dict[Choice, Option]
+Orders = dict[Choice, Indices | None]
 
 _MOST_COMBINATIONS = 256
 _MOST_MOVES = 64
@@ -64,9 +65,9 @@ class Revision:
             self._apply(self._pins)
         return self.error
 
-    def turn(self, turnings: Iterable[dict[Choice, Indices | None]]) -> "Revision":
+    def turn(self, turnings: Iterable[Orders], holds: Callable[[], bool] | None) -> "Revision":
         """Search again with the kernels' outputs in other orders. Returns the better revision."""
-        current = self._snapshot()
+        current, holds = self._snapshot(), None if holds and holds() else holds
         for orders in turnings:
             before = {choice: choice.options for choice in orders}
             for choice, order in orders.items():
@@ -75,7 +76,7 @@ class Revision:
                 alike = (o for o in choice.options() if o.claims == current[choice].claims)
                 self._assignment.take(choice, next(alike, NOTHING))
             other = replace(self)  # It starts from the options just taken.
-            if other.improve(reorder=True) < 0.25 * self.error:
+            if other.improve(reorder=True) < 0.25 * self.error or (holds and holds()):
                 return other
             for choice, options in before.items():
                 choice.options = options

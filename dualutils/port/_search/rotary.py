@@ -12,14 +12,16 @@ from dualutils.port._views import Indices, Values
 
 def rotations(nodes: Iterable[Node], value: Callable[[Node], Any]) -> Iterator[tuple[Node, Values]]:
     """Each activation that is multiplied by a table of sines, and the sines at position 1."""
-    for node in nodes:
-        for x, table in (node.inputs, node.inputs[::-1]) if node.op == "mul" else ():
-            if x.sources and not table.sources and table.view is None and len(table.shape) > 1:
-                sines = value(table).imag if np.iscomplexobj(value(table)) else value(table)
-                for axis in (axis for axis, size in enumerate(sines.shape[:-1]) if size > 1):
-                    row = np.abs(sines.take(1, axis).reshape(-1, sines.shape[-1])[0] * 1.0)
-                    if not sines.take(0, axis).any() and row.all() and np.ptp(row) > 0:
-                        yield x, row
+    products = (node.inputs[::way] for node in nodes if node.op == "mul" for way in (1, -1))
+    tables = [(x, value(t)) for x, t in products if x.sources and not t.sources and t.view is None]
+    for x, table in tables:
+        sines = table.imag if np.iscomplexobj(table) else table
+        for axis in (axis for axis, size in enumerate(np.shape(sines)[:-1]) if size > 1):
+            row = np.abs(sines.take(1, axis).reshape(-1, sines.shape[-1])[0] * 1.0)
+            if not sines.take(0, axis).any() and row.all() and np.ptp(row) > 0:
+                # YaRN also stretches the tables, which the cosines show at position 0.
+                firsts = (t.take(0, axis) for _, t in tables if np.shape(t) == table.shape)
+                yield x, row / (max(float(np.abs(first).max()) for first in firsts) or 1)
 
 
 def turnings(

@@ -23,11 +23,12 @@ def find(nodes: Iterable[Node], value: Callable[[Node], Any]) -> Node | None:
 
 def logit_ratio(torch: Values, flax: Values) -> float | None:
     """Flax's logits over torch's, if that is one number wherever neither side masks them."""
-    torch, flax = (x.reshape(-1, x.shape[-1]).astype(np.float64) for x in (torch, flax))
+    both = np.stack([x.reshape(-1, *x.shape[-2:]) for x in (torch, flax)]).astype(np.float64)
     # The logarithms of the weights are the logits, up to a constant in each row.
-    seen = (torch > 1e-30) & (flax > 1e-30)
-    theirs, ours = (np.log(np.where(seen, x, 1)) for x in (torch, flax))
-    count = np.maximum(seen.sum(-1, keepdims=True), 1)
-    theirs, ours = (seen * (x - x.sum(-1, keepdims=True) / count) for x in (theirs, ours))
+    seen = (both > 1e-30).all(axis=(0, 1))
+    logits, count = np.log(np.where(seen, both, 1)), seen.sum(-1, keepdims=True).clip(1)
+    theirs, ours = (logits - logits.sum(-1, keepdims=True) / count)[..., seen]
+    # The two may hold their heads in different orders.
+    theirs = theirs[(ours @ theirs.T / np.linalg.norm(theirs, axis=1).clip(1e-30)).argmax(1)]
     ratio = float((ours * theirs).sum() / max(np.square(theirs).sum(), 1e-30))
     return ratio if ratio > 0 and relative_error(ours, ratio * theirs) < 1e-2 else None

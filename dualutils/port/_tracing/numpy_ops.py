@@ -6,6 +6,7 @@ each shape. Anything missing here runs in JAX, as does the final verification.
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,27 +18,20 @@ from dualutils.port._views import Values
 Params = Mapping[str, Any]
 
 _SAME_NAME = ("abs", "add", "cos", "exp", "expm1", "log", "log1p", "sin", "sqrt", "square", "tanh")
+_OPERATORS = ("eq", "ge", "gt", "le", "lt", "mul", "ne", "neg", "sub")
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in _OPERATORS},
     **{name: getattr(np, name) for name in _SAME_NAME},
     "and": np.bitwise_and,
-    "eq": np.equal,
     "erf": special.erf,
     "erfc": special.erfc,
-    "ge": np.greater_equal,
-    "gt": np.greater,
-    "le": np.less_equal,
     "logistic": special.expit,
-    "lt": np.less,
     "max": np.maximum,
     "min": np.minimum,
-    "mul": np.multiply,
-    "ne": np.not_equal,
-    "neg": np.negative,
     "not": np.invert,
     "or": np.bitwise_or,
     "pow": np.power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "sub": np.subtract,
     "convert_element_type": lambda x: x,  # Every result is cast to its dtype anyway.
     "div": lambda x, y: np.true_divide(x, y),  # The cast truncates integers, as XLA does.
     "select_n": lambda which, *cases: np.choose(which.astype(np.intp), cases),
