@@ -74,7 +74,7 @@ def _earlier_steps() -> list[Any]:
     stepped, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code in _CHAINS:
-            old, new = [_members(frame.f_locals[name]) for name in ("state", "new_state")]
+            old, new = [_members(frame.f_locals, name) for name in ("state", "new_state")]
             if any(not _is_state(x) for x in old[len(new) + 1 :]):
                 raise ValueError(
                     "track_ema must come last in optax.chain: it adds the updates to the weights, "
@@ -89,8 +89,12 @@ def _earlier_steps() -> list[Any]:
     return stepped
 
 
-def _members(chain: Any) -> list[Any]:
-    return list(chain.values() if isinstance(chain, Mapping) else chain)
+def _members(chain: Mapping[str, Any], variable: str) -> list[Any]:
+    """The states in one of a chain's variables, in the order in which the chain runs."""
+    if not isinstance(states := chain[variable], Mapping):
+        return list(states)
+    # Older releases of optax keep them in a plain dict, whose keys JAX sorts.
+    return [states[name] for name, _ in chain["transforms"] if name in states]
 
 
 def _accumulates(state: Any) -> bool:
