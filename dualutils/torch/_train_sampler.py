@@ -214,6 +214,8 @@ class _Loader(DataLoader[Any]):
 class _ForAccelerate:
     """Accelerate rebuilds a loader, and keeps every nth batch of its `batch_sampler`."""
 
+    drop_last = True  # Every step is whole. Older releases would open the first ones, to pad with.
+
     def __init__(self, sampler: TrainSampler, read_ahead: int) -> None:
         self._sampler, self._read_ahead = sampler, read_ahead
 

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 import dualutils as du
 from dualutils.torch import EvalSampler, TrainSampler
 from support.processes import run_ranks
+from support.versions import at_least
 
 lightning = pytest.importorskip("lightning")
 EMACallback = pytest.importorskip("dualutils.lightning").EMACallback
@@ -45,6 +46,8 @@ def under_accelerate():
     os.environ["LOCAL_WORLD_SIZE"] = "2"
     accelerator, seen = accelerate.Accelerator(cpu=True), {}
     assert accelerator.num_processes == 2
+    if not at_least("accelerate", "1.16"):
+        accelerator.even_batches = False  # As it asks for any batch sampler without a batch_size.
     for name, dispatch in (("accelerate", False), ("dispatched", True)):
         accelerator.dataloader_config.dispatch_batches = dispatch
         loader = accelerator.prepare(make_loader())
