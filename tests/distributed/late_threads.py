@@ -14,6 +14,7 @@ import torch.distributed as dist
 import dualutils as du
 
 if __name__ == "__main__":
+    earlier = set(Path("/proc/self/task").iterdir())
     du.distributed.init("torch")
     rank, weights = du.distributed.rank(), [torch.zeros(1, requires_grad=True)]
     holder = dist.Reducer(weights, [[0]], [1], dist.group.WORLD) if rank else dist.group.WORLD
@@ -21,8 +22,9 @@ if __name__ == "__main__":
     # gloo's threads get only the time that this one leaves, and never ask it for the GIL.
     core = {min(os.sched_getaffinity(0))}
     os.sched_setaffinity(0, core)
-    tasks = Path("/proc/self/task").iterdir()
-    threads = [int(task.name) for task in tasks if "gloo_runloop" in (task / "comm").read_text()]
+    tasks = set(Path("/proc/self/task").iterdir()) - earlier
+    named = [task for task in tasks if "gloo_runloop" in (task / "comm").read_text()]
+    threads = [int(task.name) for task in named or tasks]  # torch 2.7 gives them no name.
     assert threads
     for thread in threads:
         os.sched_setaffinity(thread, core)

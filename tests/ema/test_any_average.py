@@ -18,6 +18,7 @@ import dualutils.torch
 from dualutils.ema import EMA, SWA, PostHocEMA, PowerEMA
 from dualutils.ema._power import gamma
 from support.runner import assert_close, assert_identical, snapshot
+from support.versions import at_least
 
 VALUES = [1.0, 4.0, 2.0, 8.0, 5.0]
 
@@ -198,8 +199,11 @@ def test_a_resumed_model_knows_which_snapshots_are_not_its_own(side, tmp_path):
     train(side, ema, [1000]).snapshot(tmp_path)
     ema.load_state_dict(saved)
     train(side, ema, [1, 1])
+    taker = nnx.merge(*nnx.split(ema)) if isinstance(side, Flax) else ema
     with pytest.warns(UserWarning, match="steps 2 to 2 were moved"):
-        (nnx.merge(*nnx.split(ema)) if isinstance(side, Flax) else ema).snapshot(tmp_path)
+        taker.snapshot(tmp_path)
+    if isinstance(side, Flax) and not at_least("flax", "0.11"):  # Its merge shares no variables.
+        nnx.update(ema, nnx.state(taker))
     train(side, ema, [1]).snapshot(tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) == 3
     assert du.ema.reconstruct(tmp_path, SWA())["bias"].item() == pytest.approx(1)

@@ -96,6 +96,12 @@ def lightning_with_shards(data, folder, in_one_file):
         def training_step(self, batch):
             return nn.functional.cross_entropy(self.net(batch["x"]), batch["labels"])
 
+        def on_before_optimizer_step(self, _optimizer):
+            # Asked for FSDP2's mean of the gradients, the gloo of torch 2.7 gives their sum.
+            if self.device_mesh is not None and not at_least("torch", "2.8"):
+                for weight in self.parameters():
+                    weight.grad /= self.trainer.world_size
+
         def validation_step(self, batch):
             self.evaluated = self.net(torch.eye(2)).clone()
 
