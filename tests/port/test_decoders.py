@@ -23,6 +23,7 @@ from port.models import (
     randomise,
     run_flax,
 )
+from support.versions import needs
 
 decoders = pytest.importorskip("port.decoders")
 TOKENS, torch_decoder, flax_decoder = decoders.TOKENS, decoders.torch_decoder, decoders.flax_decoder
@@ -75,14 +76,18 @@ def test_fused_grouped_heads_that_rotate_neighbours(family, qkv, tmp_path):
     _assert_ports(torch_decoder(family), tmp_path, **style)
 
 
+def _grouped_mm(style):
+    return pytest.param("grouped_mm", style, marks=needs("torch", "2.9", "grouped_mm"))
+
+
 @pytest.mark.parametrize(
     ("in_torch", "style"),
     [
         ("eager", {"experts": "einsum"}),
         ("eager", {"experts": "ragged_dot", "mlp": "ug", "scanned": True}),
         ("eager", {"experts": "modules", "mlp": "u g"}),
-        ("grouped_mm", {"experts": "loop", "mlp": "gu", "scanned": True}),
-        ("grouped_mm", {"experts": "dispatch", "mlp": "u g"}),
+        _grouped_mm({"experts": "loop", "mlp": "gu", "scanned": True}),
+        _grouped_mm({"experts": "dispatch", "mlp": "u g"}),
         ("batched_mm", {"experts": "gather"}),
     ],
     ids=str,
@@ -281,3 +286,10 @@ def test_frequencies_that_a_cast_has_rounded_are_named():
     net = torch_decoder(num_hidden_layers=1).bfloat16()
     (finding,) = _match(net, flax_decoder(net)).report.findings
     assert "differ by a rounding" in finding.cause
+
+
+def test_a_small_error_in_every_head_is_not_blamed_on_their_order(monkeypatch):
+    monkeypatch.setattr("dualutils.port._diagnosis.attention._rotary", lambda _: None)
+    net = torch_decoder(num_hidden_layers=1).bfloat16()
+    (finding,) = _match(net, flax_decoder(net)).report.findings
+    assert "the cause was not found" in finding.cause

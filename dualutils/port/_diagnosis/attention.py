@@ -34,12 +34,14 @@ def attention(stretch: Stretch) -> Iterator[Cause]:
     torch, flax = (x.reshape(-1, *x.shape[-2:]).astype(np.float64) for x in (torch, flax))
     # The two may hold their heads in different orders.
     distances = cdist(flax.reshape(len(flax), -1), torch.reshape(len(torch), -1)).min(axis=1)
-    agreeing = np.mean(distances <= stretch.tolerance * np.linalg.norm(flax, axis=(1, 2)))
-    if agreeing == 1:
+    agrees = distances <= stretch.tolerance * np.linalg.norm(flax, axis=(1, 2))
+    if (agreeing := agrees.mean()) == 1:
         return
+    # A small error in every head may also leave some of them within the tolerance.
+    stand_out = distances[~agrees].min() > 10 * distances[agrees].max(initial=0)
     heads = np.arange(len(torch) // batch)
     groups = [size for size in heads[2:] if len(heads) % size == 0]
-    if any(np.mean(heads // n == heads % (len(heads) // n)) == agreeing for n in groups):
+    if stand_out and agreeing in (np.mean(heads // n == heads % (len(heads) // n)) for n in groups):
         yield Cause(
             "Only some heads attend as torch's do: the key heads are repeated in another order. "
             "transformers repeats them as 0, 0, 1, 1. Use jnp.repeat for that, not jnp.tile, or "

@@ -13,7 +13,7 @@ from dualutils.port._views import Indices, Values
 def rotations(nodes: Iterable[Node], value: Callable[[Node], Any]) -> Iterator[tuple[Node, Values]]:
     """Each activation that is multiplied by a table of sines, and the sines at position 1."""
     products = (node.inputs[::way] for node in nodes if node.op == "mul" for way in (1, -1))
-    tables = [(x, value(t)) for x, t in products if x.sources and not t.sources and t.view is None]
+    tables = [(x, value(t)) for x, t in products if x.sources and _is_table(t)]
     for x, table in tables:
         sines = table.imag if np.iscomplexobj(table) else table
         for axis in (axis for axis, size in enumerate(np.shape(sines)[:-1]) if size > 1):
@@ -22,6 +22,18 @@ def rotations(nodes: Iterable[Node], value: Callable[[Node], Any]) -> Iterator[t
                 # YaRN also stretches the tables, which the cosines show at position 0.
                 firsts = (t.take(0, axis) for _, t in tables if np.shape(t) == table.shape)
                 yield x, row / (max(float(np.abs(first).max()) for first in firsts) or 1)
+
+
+def _is_table(node: Node) -> bool:
+    """Whether no layer feeds this, except through a sine.
+
+    Older transformers make the angles by a matrix product with a buffer, which looks like a layer.
+    """
+    while node.sources and node.op not in ("sin", "cos", "polar"):
+        if not (earlier := [x for x in node.inputs if x.sources == node.sources]):
+            return False
+        node = earlier[0]
+    return node.view is None
 
 
 def turnings(
