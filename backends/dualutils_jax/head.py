@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values, zero_from_primal
 
 from dualutils_jax import versions
 from dualutils_jax.logits import count_parts, summarize
@@ -36,14 +36,19 @@ def _learning(layer: Any) -> Any:
     return tuple(x.value if x is not None and x.perturbed else None for x in layer)
 
 
-def _rounded(gradients: Any, learning: Any, factor: Any = 1) -> Any:
-    return jax.tree.map(lambda g, x: (g * factor).astype(x.dtype), gradients, learning)
+def _cotangents(layer: Any, gradients: Any = (None, None, None), factor: Any = 1) -> Any:
+    """A backward rule's result. jax 0.6 needs the same tree each time, so zeros are not None."""
+    own = [
+        zero_from_primal(x, symbolic_zeros=True) if g is None else (g * factor).astype(x.dtype)
+        for g, x in zip(gradients, layer, strict=True)
+    ]
+    return tuple(own), None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _with_early_gradient(reference: Any, layer: Any, fixed: Any, slopes: Any) -> Any:
     fields = _sweep(reference, layer, fixed)[0]
-    return fields, jnp.zeros_like(fields[0], shape=())
+    return fields, versions.varying_like(jnp.zeros_like(fields[0], shape=()), fields[0])
 
 
 def _early_forward(reference: Any, *arguments: Any) -> Any:
@@ -51,12 +56,12 @@ def _early_forward(reference: Any, *arguments: Any) -> Any:
     learning = _learning(arguments[0])
     fields, gradients = _sweep(reference, layer, fixed, slopes, learning, early=True)
     # A constant would lose a second derivative. This call's own sweep is never run.
-    return (fields, _with_early_gradient(reference, layer, fixed, slopes)[1]), (gradients, learning)
+    return (fields, _with_early_gradient(reference, layer, fixed, slopes)[1]), (layer, gradients)
 
 
 def _early_backward(reference: Any, saved: Any, upstream: Any) -> Any:
-    (gradients, learning), is_unused = saved, isinstance(upstream[1], SymbolicZero)
-    return None if is_unused else _rounded(gradients, learning, upstream[1]), None, None
+    (layer, gradients), is_unused = saved, isinstance(upstream[1], SymbolicZero)
+    return _cotangents(layer) if is_unused else _cotangents(layer, gradients, upstream[1])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -74,9 +79,9 @@ def _late_backward(reference: Any, saved: Any, upstream: Any) -> Any:
     layer, fixed, learning = saved
     slopes = tuple(None if isinstance(x, SymbolicZero) else x for x in upstream)
     if not jax.tree.leaves(slopes):
-        return None, None, None
+        return _cotangents(layer)
     gradients = _sweep(reference.for_gradient(), layer, fixed, slopes, learning)[1]
-    return _rounded(gradients, learning), None, None
+    return _cotangents(layer, gradients)
 
 
 _with_early_gradient.defvjp(_early_forward, _early_backward, symbolic_zeros=True)

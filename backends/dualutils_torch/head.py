@@ -38,7 +38,7 @@ def _gathered(x: Any) -> Any:
 def summarize_head(reference: Any, head: Any, rows: Any, slopes: Any) -> tuple[Any, Any]:
     if logits.is_transformed():  # torch.func has no rule for work in place.
         return logits.summarize(reference, reference.logits_of(head), *rows)[:-2], None
-    layer, dtype = head[:3], product_dtype(head.hidden)
+    layer, dtype = (head.hidden, head.weight, head.bias), product_dtype(head.hidden)
     plan = reference, head.softcap, dtype
     learns = torch.is_grad_enabled() and any([x is not None and x.requires_grad for x in layer])  # noqa: C419
     # In float16 the gradient needs the loss's scale, which only the backward pass knows.
@@ -48,7 +48,8 @@ def summarize_head(reference: Any, head: Any, rows: Any, slopes: Any) -> tuple[A
         with torch.no_grad():
             carrier, fields = None, chunks.sweep(*plan, layer, rows, None, _NOTHING)[0]
     if learns:
-        fields[:4] = _LateGradient.apply(*plan, *layer, *rows, *fields[:4])  # type: ignore[no-untyped-call]
+        learned = _LateGradient.apply(*plan, *layer, *rows, *fields[:4])  # type: ignore[no-untyped-call]
+        fields = [*learned, *fields[4:]]
     return fields, carrier
 
 

@@ -165,7 +165,8 @@ def _read_anything(
     """For a user's metric alone: `class_axis` is the first array's, and the labels come last."""
     for i, x in enumerate(batch):
         validation.require_real(backend, f"batch[{i}]", x)
-    batch[0] = class_labels.classes_last(backend, batch[0], given.class_axis, "batch[0]")
+    first = class_labels.classes_last(backend, batch[0], given.class_axis, "batch[0]")
+    batch = [first, *batch[1:]]
     if mask is not None:
         mask = validation.as_mask(backend, mask)
     if given.ignore_index is not None:

@@ -18,7 +18,7 @@ class Updates:
         self._nnx = [
             part.value
             for part in parts.values()
-            if isinstance(part, Nnx) and hasattr(part.value, "opt_state")
+            if isinstance(part, Nnx) and "opt_state" in vars(part.value)
         ]
         self.count, self._idle, self._has_stepped = 0, 0, False
         self._stepped = dict.fromkeys(self._torch, False)  # In the step under way.

@@ -297,15 +297,16 @@ def test_the_curriculum_and_the_audit_take_a_head(autodiff):
     rule = du.curriculum.RunParameters(num_instances=3, epochs=10, held_out=0.1)
     paper = du.curriculum.DataParameters(num_instances=3, instance_lr=0.1, instance_init=2.0)
 
-    def loss_of(logits, labels, indices):
-        options = {"ignore_index": -100}
-        steps = [x.step(x.init(like=labels), logits, labels, indices, **options) for x in rules]
-        record = audit.update(audit.init(like=labels), logits, labels, indices, **options)
-        return steps[0][0] + steps[1][0] + steps[1][1].log_instance.sum() + record.totals.sum()
+    def loss_of(logits, *batch):
+        selected, _ = rule.step(states[0], logits, *batch, ignore_index=-100)
+        tempered, tables = paper.step(states[1], logits, *batch, ignore_index=-100)
+        record = audit.update(states[2], logits, *batch, ignore_index=-100)
+        return selected + tempered + tables.log_instance.sum() + record.totals.sum()
 
-    rules, audit, batch = (rule, paper), du.curriculum.LabelAudit(3), (LABELS, np.arange(3))
+    audit, batch = du.curriculum.LabelAudit(3), (LABELS, np.arange(3))
+    states = [x.init(like=autodiff.array(LABELS)) for x in (rule, paper, audit)]
     found = in_mode(autodiff, lambda h, w, *x: loss_of(Linear(h, w), *x), LAYER[:2], *batch)
-    batch = list(map(torch.tensor, batch))
+    batch, states = list(map(torch.tensor, batch)), [x.init() for x in (rule, paper, audit)]
     assert_close(found, with_gradients(lambda h, w: loss_of(h @ w.T, *batch), leaves()[:2]))
 
 

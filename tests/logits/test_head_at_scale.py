@@ -19,7 +19,7 @@ from dualutils.logits import Linear
 from support.meshes import every_axis_type, every_style, run_sharded
 from support.processes import run_ranks
 from support.runner import assert_close
-from support.versions import set_mesh
+from support.versions import at_least, set_mesh
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +27,9 @@ CLASSES, WIDTH = 256, 24
 _rng = np.random.default_rng(0)
 HIDDEN, WEIGHT = [np.float32(_rng.normal(size=x)) for x in [(4, 44, WIDTH), (CLASSES, WIDTH)]]
 LABELS = np.where(_rng.random((4, 44)) < 0.9, _rng.integers(0, CLASSES, (4, 44)), -100)
+ENGINES = ["ddp"]
+if at_least("torch", "2.8"):  # On a CPU, the FSDP2 of torch 2.7 loses any model's gradients.
+    ENGINES += ["fsdp", "fsdp, resharded", "fsdp, the head apart"]
 MOVES = re.compile(r"= (.*?) (all-gather|all-to-all|all-reduce|collective-permute)\S*\(")
 
 
@@ -128,7 +131,7 @@ def job(_backend):
         entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
         loss = functional.cross_entropy(logits, labels[labels >= 0]) + entropy
         expected = torch.autograd.grad(loss, list(plain.parameters()))
-        for engine in ("ddp", "fsdp", "fsdp, resharded", "fsdp, the head apart"):
+        for engine in ENGINES:
             for inside in (True, False):
                 model = copy.deepcopy(plain)
                 engined = wrapped(model, engine)
@@ -142,13 +145,14 @@ def job(_backend):
                 gradients = [x.grad for x in model.parameters()]
                 whole = [x.full_tensor() if isinstance(x, DTensor) else x for x in gradients]
                 found[tied, engine, inside] = whole, list(expected)
+    sharded = wrapped(Model(tied=False), "fsdp").block.weight
     with pytest.raises(TypeError, match="hidden is a DTensor"):
-        du.logits.summarize(Linear(*[model.block.weight] * 2), torch.zeros(WIDTH).long())
+        du.logits.summarize(Linear(sharded, sharded), torch.zeros(WIDTH).long())
     return found
 
 
 def test_ddp_and_fsdp2_give_one_process_s_gradients():
     for found in run_ranks(job, "torch", 2):
-        assert len(found) == 16
+        assert len(found) == 4 * len(ENGINES)
         for case, (gradients, expected) in found.items():
             assert_close({case: gradients}, {case: expected})

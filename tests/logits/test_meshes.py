@@ -17,11 +17,11 @@ from support.versions import set_mesh
 
 pytestmark = pytest.mark.slow
 
-SHAPE = 8, 12, 512
+SHAPE = 4, 24, 512  # Twelve parts of the longest axis, each in two blocks.
 _rng = np.random.default_rng(0)
 LOGITS = np.float32(np.round(_rng.normal(0, 2, SHAPE), 1))  # With ties between the shards.
 LABELS = np.where(_rng.random(SHAPE[:2]) < 0.9, _rng.integers(0, 512, SHAPE[:2]), -100)
-INDICES = np.arange(8)
+INDICES = np.arange(4)
 RULE = du.curriculum.RunParameters(num_instances=8, epochs=20, held_out=0.2)
 PAPER = du.curriculum.DataParameters(num_instances=8, instance_lr=0.1, instance_init=2.0)
 AUDIT = du.curriculum.LabelAudit(8)

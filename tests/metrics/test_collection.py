@@ -50,7 +50,8 @@ def test_it_gives_what_its_members_give(run, name):
 
 
 def test_under_inductor(inductor):
-    case = make_case("sequence")
+    # On a CPU, the Inductor of torch 2.7 crashes on a mask for whole sequences (`try_loop_split`).
+    case = make_case("sequence" if at_least("torch", "2.8") else "map")
     assert_scores(score(inductor, ALL, case), one_by_one(case))
 
 

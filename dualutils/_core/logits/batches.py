@@ -216,7 +216,8 @@ def without_gradient(backend: Backend, batch: Batch) -> Batch:
     if isinstance(logits, Summary):
         logits = map_arrays(backend.stop_gradient, logits)
     elif isinstance(logits, Linear):
-        hidden, weight, bias = [x if x is None else backend.stop_gradient(x) for x in logits[:3]]
+        layer = logits.hidden, logits.weight, logits.bias
+        hidden, weight, bias = [x if x is None else backend.stop_gradient(x) for x in layer]
         logits = Linear(hidden, weight, bias, logits.softcap)
     else:
         logits = backend.stop_gradient(logits)

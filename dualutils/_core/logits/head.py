@@ -37,7 +37,7 @@ class Linear(NamedTuple):
 def read(backend: Backend, arrays: Sequence[Array], softcap: Array) -> Linear:
     """Check a head, of which the three `arrays` have been dispatched."""
     hidden, weight, bias = arrays
-    named = {"hidden": hidden, "weight": weight} | ({} if bias is None else {"bias": bias})
+    named = {"hidden": hidden, "weight": weight, **({} if bias is None else {"bias": bias})}
     for name, x in named.items():
         validation.require_kind(backend, name, x, "float")
     classes, width = weight.shape if weight.ndim == 2 else (0, 0)
