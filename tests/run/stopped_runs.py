@@ -33,7 +33,7 @@ if KIND == "mesh":
 
     from dualutils.flax import ModelEMA
 
-    # A step that jax 0.12 loads from its cache runs its collectives in no order on a CPU, and hangs.
+    # On a CPU, a step that jax 0.12 loads from its cache overlaps its collectives, and hangs.
     if jax.__version_info__ < (0, 11):
         jax.config.update("jax_compilation_cache_dir", str(ROOT / "compiled"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
