@@ -9,9 +9,11 @@ from support.processes import ROOT, run_python
 
 pytestmark = pytest.mark.slow
 
+DEMO, IMPORTED = ROOT / "examples" / "quickstart.py", "torch jax sklearn.datasets"
+
 
 def test_curriculum_beats_wrong_labels_on_both_backends(tmp_path):
-    output = run_python(ROOT / "examples" / "quickstart.py", cwd=tmp_path)
+    output = run_python(DEMO, cwd=tmp_path, imported=IMPORTED)
 
     def figures(method, name):
         (line,) = [x for x in output.splitlines() if x.startswith(f"{method:12}{name:24}")]
@@ -36,7 +38,7 @@ def test_curriculum_beats_wrong_labels_on_both_backends(tmp_path):
 
 
 def test_a_short_run_through_the_kernels_follows_jax(kernel, tmp_path):
-    output = run_python(ROOT / "examples" / "quickstart.py", "--steps", "20", cwd=tmp_path)
+    output = run_python(DEMO, "--steps", "20", cwd=tmp_path, imported=IMPORTED)
     assert f"torch read the logits with the Triton kernels, on {kernel}" in output
     assert "jax read the logits with the reference, on cpu" in output
     gaps = [float(x.split()[-1]) for x in output.splitlines() if "loss gap" in x]

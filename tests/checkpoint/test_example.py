@@ -1,21 +1,18 @@
-import subprocess
-import sys
-
 import pytest
 
 from dualutils.checkpoint import Manager, load
 from dualutils.monitor import read_scalars
-from support.processes import ROOT, child_environment
+from support.processes import ROOT, run_python
 from support.runner import assert_identical
 
 pytestmark = pytest.mark.slow
 
 EXAMPLE = ROOT / "examples/resumable_run.py"
-# One interpreter serves several runs, as importing torch takes longer than they do. Each run is
-# "STEPS SIGNAL ARGUMENTS": after so many steps, it and its workers get the signal, as under SLURM.
+# Each command is "STEPS SIGNAL ARGUMENTS": after so many steps, the run and its workers get the
+# signal, as under SLURM.
 RUN_EACH = """
 import itertools, os, runpy, signal, sys, dualutils.torch
-assert os.getpgid(0) == os.getpid()
+os.setsid()
 (script, *commands), update = sys.argv[1:], dualutils.torch.ModelEMA.update
 
 def update_and_signal(*arguments):
@@ -35,16 +32,7 @@ for command in commands:
 
 
 def run_each(folder, *commands, code):
-    done = subprocess.run(
-        [sys.executable, "-c", RUN_EACH, EXAMPLE, *commands],
-        cwd=folder,
-        env=child_environment(),
-        capture_output=True,
-        text=True,
-        timeout=240,
-        start_new_session=True,
-    )
-    assert done.returncode == code, done.stderr
+    run_python("-c", RUN_EACH, EXAMPLE, *commands, cwd=folder, imported="torch", status=code)
 
 
 def test_the_example_ends_the_same_after_signals_and_a_kill_in_mid_epoch(tmp_path):

@@ -66,7 +66,7 @@ def script(folder):
 def test_two_processes(tmp_path):
     import torch
 
-    outcomes = start_ranks(2, [__file__, tmp_path], CUDA_VISIBLE_DEVICES="")
+    outcomes = start_ranks(2, [__file__, tmp_path], imported="torch")
     samples = set()
     for rank, (code, output) in enumerate(outcomes):
         assert code == 0, output
@@ -103,7 +103,7 @@ lfvit.init_distributed_mode(args := Namespace(dist_url="tcp://127.0.0.1:{free_po
 print(args.rank, lfvit.get_rank(), lfvit.get_world_size(), force=True)
 vir.cleanup()
 """
-    outcomes = start_ranks(2, ["-c", code], launcher=launcher, CUDA_VISIBLE_DEVICES="")
+    outcomes = start_ranks(2, ["-c", code], launcher=launcher, imported="torch")
     for rank, (status, output) in enumerate(outcomes):
         assert (status, f"{rank} {rank} 2" in output.splitlines()) == (0, True), output
 

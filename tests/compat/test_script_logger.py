@@ -55,7 +55,7 @@ def root(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         # The package's generated code is too old for protobuf's compiled implementation.
         patch.setenv("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
-        run_python(__file__, str(folder))
+        run_python(__file__, str(folder), imported="torch")
     return folder
 
 

@@ -168,7 +168,7 @@ for default in (None, "torch", "numpy"):
     accuracy = top(torch.eye(4), torch.arange(4))
 print(accuracy.item(), counter.frame_count)
 """
-    assert run_python("-c", script).split() == ["1.0", "1"]
+    assert run_python("-c", script, imported="torch").split() == ["1.0", "1"]
 
 
 @pytest.mark.parametrize("name", ["compat", "flax", "lightning", "torch", "transformers"])

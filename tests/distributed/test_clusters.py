@@ -42,7 +42,7 @@ try:
 finally:
     du.distributed.shutdown()
 """
-    outcomes = start_ranks(2, ["-c", script], timeout=150)
+    outcomes = start_ranks(2, ["-c", script], timeout=150, imported="jax")
     ended = time.time()
     for code, log in outcomes:
         assert "handled" in log, log

@@ -18,7 +18,7 @@ def figures(output):
 
 
 def test_ddp(tmp_path):
-    alone = figures(run_python(DDP, "--epochs=2", cwd=tmp_path))
+    alone = figures(run_python(DDP, "--epochs=2", cwd=tmp_path, imported="torch sklearn.datasets"))
     assert alone["top1"] > 0.7
     assert alone["samples"] == 501
     assert figures(torchrun(2, DDP, "--epochs=2", cwd=tmp_path)) == pytest.approx(alone, abs=1e-4)
@@ -29,12 +29,18 @@ def test_ddp(tmp_path):
 )
 def test_flax(tmp_path, api, alone_style, style):
     script = FLAX, "--epochs=2", f"--api={api}"
-    alone = run_python(*script, f"--style={alone_style}", cwd=tmp_path, JAX_NUM_CPU_DEVICES=4)
+    options = {"cwd": tmp_path, "imported": "jax torch sklearn.datasets"}
+    alone = run_python(*script, f"--style={alone_style}", JAX_NUM_CPU_DEVICES=4, **options)
     assert figures(alone)["top1"] > 0.7
-    together = torchrun(2, *script, f"--style={style}", cwd=tmp_path)
+    if api == "nnx":
+        together = torchrun(2, *script, f"--style={style}", cwd=tmp_path)
+    else:  # With torchrun's variables, and without its new interpreters.
+        (first, together), (second, log) = start_ranks(2, [*script, f"--style={style}"], **options)
+        assert (first, second) == (0, 0), together + log
     assert figures(together) == pytest.approx(figures(alone), abs=1e-4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it sets the priority of single threads")
 def test_a_job_ends_cleanly_however_late_gloo_s_threads_are():
-    assert start_ranks(2, [ROOT / "tests/distributed/late_threads.py"]) == [(0, "")] * 2
+    script = ROOT / "tests/distributed/late_threads.py"
+    assert start_ranks(2, [script], imported="torch") == [(0, "")] * 2

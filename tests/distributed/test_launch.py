@@ -131,6 +131,6 @@ if du.distributed.rank() == 1:
 print("waiting", flush=True)
 du.distributed.gather(numpy.ones(3))
 """
-    (survivor, log), (dead, _) = start_ranks(2, ["-c", script], timeout=60)
+    (survivor, log), (dead, _) = start_ranks(2, ["-c", script], timeout=60, imported=backend)
     assert (dead, "waiting" in log) == (3, True), log
     assert survivor not in (0, None), log

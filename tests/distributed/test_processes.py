@@ -269,7 +269,8 @@ def slurm_variables(rank, size, port):
 def failures(request):
     backend, size = request.param.split("-")
     launcher = slurm_variables if size == "3" else torchrun_variables
-    return run_ranks(run_checks, backend, int(size), launcher=launcher)
+    imported = backend if size == "3" else ""  # New interpreters each hash strings their own way.
+    return run_ranks(run_checks, backend, int(size), launcher=launcher, imported=imported)
 
 
 @pytest.mark.parametrize("check", CHECKS)

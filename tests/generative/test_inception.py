@@ -109,7 +109,7 @@ for matmul in ("none", "tf32"):
 b.fp32_precision = "ieee"
 print(b.cudnn.conv.fp32_precision == before[0][2])
 """
-    assert run_python("-c", script) == "True\n"
+    assert run_python("-c", script, imported="torch") == "True\n"
 
 
 def test_host_images_run_on_the_framework_that_the_program_uses():
@@ -127,7 +127,7 @@ report()
 with du.use_backend("torch"):
     report()
 """
-    assert run_python("-c", script).split() == ["torch", "jax", "torch"]
+    assert run_python("-c", script, imported="torch jax").split() == ["torch", "jax", "torch"]
 
 
 @pytest.mark.filterwarnings("ignore:6 samples")

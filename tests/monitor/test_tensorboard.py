@@ -3,7 +3,6 @@
 import io
 import math
 import pickle
-import subprocess
 import sys
 
 import numpy as np
@@ -13,7 +12,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dualutils.monitor import TensorBoard
-from support.processes import child_environment, run_python
+from support.processes import run_python
 
 
 def read(folder):
@@ -80,7 +79,8 @@ def test_reopening_within_a_second_loses_nothing(tmp_path):
 @pytest.mark.slow
 def test_a_script_that_never_closes_loses_nothing(tmp_path):
     script = "import dualutils as du; b = du.monitor.TensorBoard('.')\n"
-    run_python("-c", script + "for i in range(200): b.scalar('x', i, i)", cwd=tmp_path)
+    script += "for i in range(200): b.scalar('x', i, i)"
+    run_python("-c", script, cwd=tmp_path, imported="torch")
     assert len(scalars(read(tmp_path), "x")) == 200
 
 
@@ -109,8 +109,8 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 @pytest.mark.slow
 def test_a_resume_after_a_kill_keeps_the_earlier_steps_and_drops_the_later(tmp_path):
-    killed = subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path, env=child_environment())
-    assert (killed.returncode, len(scalars(read(tmp_path), "x"))) == (-9, 31)
+    run_python("-c", KILLED, cwd=tmp_path, imported="torch", status=-9)
+    assert len(scalars(read(tmp_path), "x")) == 31
     board = TensorBoard(tmp_path, resume_from=28)
     board.scalar("x", 1, 29)
     board.close()
@@ -140,7 +140,7 @@ print([str(warning.message) for warning in caught])
 
 @pytest.mark.slow
 def test_a_full_disk_warns_once_and_logging_goes_on_when_there_is_room(tmp_path):
-    printed = run_python("-c", FULL_DISK, cwd=tmp_path)
+    printed = run_python("-c", FULL_DISK, cwd=tmp_path, imported="torch")
     assert printed.count("are being dropped") == printed.count("File too large") == 1
     steps = [step for step, _ in scalars(read(tmp_path), "x")]
     assert 10 < len(steps) < 100

@@ -104,7 +104,7 @@ sys.exit(command.main())
 
 @pytest.mark.slow
 def test_in_a_job_rank_0_prints_and_one_ranks_fault_fails_all():
-    (first, output), (second, silence) = start_ranks(2, ["-c", JOB])
+    (first, output), (second, silence) = start_ranks(2, ["-c", JOB], imported="torch jax")
     assert (first, second) == (1, 1), output + silence
     assert "a job of 2 processes" in output
     assert "passed" not in silence

@@ -25,7 +25,8 @@ def runs(request, tmp_path_factory):
         tmp_path_factory.mktemp(request.param),
         Path(__file__).with_name("stopped_runs.py"),
     )
-    output = run_python(script, request.param, root, timeout=900, JAX_NUM_CPU_DEVICES=2)
+    options = {"imported": "jax" if request.param == "mesh" else "torch", "timeout": 900}
+    output = run_python(script, request.param, root, JAX_NUM_CPU_DEVICES=2, **options)
     report = json.loads(output.splitlines()[-1])
     size = len(report["straight"]["codes"])
     for name in {"straight", "last", "resized", "stages"} & report.keys():

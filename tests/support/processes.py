@@ -7,7 +7,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
+
+from support.forks import Fork
 
 ROOT = Path(__file__).parents[2]
 
@@ -38,24 +41,42 @@ def child_environment(**variables):
     }
 
 
-def run_python(*arguments, timeout=240, cwd=None, **variables):
-    """Run the interpreter to a successful end, and return what it printed."""
-    done = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=child_environment(**variables),
-        cwd=cwd,
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+@contextlib.contextmanager
+def _started(arguments, imported, cwd, variables, *, joined):
+    """The process, and the files that get its output and its errors."""
+    arguments, environment = [*map(str, arguments)], child_environment(**variables)
+    with tempfile.NamedTemporaryFile("a+") as output, tempfile.NamedTemporaryFile("a+") as errors:
+        options = {"cwd": cwd, "stdout": output, "stderr": output if joined else errors}
+        if imported and sys.platform == "linux":
+            process = Fork(imported.split(), arguments, env=environment, **options)
+        else:
+            process = subprocess.Popen([sys.executable, *arguments], env=environment, **options)
+        try:
+            yield process, output, errors
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _read(file):
+    file.seek(0)
+    return file.read()
+
+
+def run_python(*arguments, timeout=240, cwd=None, imported="", status=0, **variables):
+    """Run the interpreter until it ends with `status`, and return what it printed.
+
+    `imported` names modules, such as "torch jax", that it may have from the start: see `forks`.
+    """
+    with _started(arguments, imported, cwd, variables, joined=False) as (process, output, errors):
+        assert process.wait(timeout) == status, _read(output) + _read(errors)
+        return _read(output)
 
 
 def torchrun(processes, script, *arguments, **options):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", processes]
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return run_python(*launcher, *address, script, *arguments, **options)
+    return run_python(*launcher, *address, script, *arguments, imported="torch", **options)
 
 
 def torchrun_variables(rank, size, port):
@@ -63,33 +84,29 @@ def torchrun_variables(rank, size, port):
     return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, **address}
 
 
-def start_ranks(size, command, *, launcher=torchrun_variables, timeout=240, **variables):
+def start_ranks(
+    size, command, *, launcher=torchrun_variables, timeout=240, cwd=None, imported="", **variables
+):
     """Run `python *command` once per rank; return each one's exit code and output."""
     port = free_port()
     with contextlib.ExitStack() as stack:
-        logs = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(size)]
-        ranks = []
-        for rank, log in enumerate(logs):
-            environment = child_environment(**launcher(rank, size, port), **variables)
-            arguments = [sys.executable, *map(str, command)]
-            process = subprocess.Popen(arguments, env=environment, stdout=log, stderr=log)
-            stack.callback(process.wait)
-            stack.callback(process.kill)
-            ranks.append(process)
+        places = [launcher(rank, size, port) | variables for rank in range(size)]
+        starts = [_started(command, imported, cwd, place, joined=True) for place in places]
+        ranks = [stack.enter_context(start) for start in starts]
         with contextlib.suppress(subprocess.TimeoutExpired):
-            for process in ranks:
+            for process, *_ in ranks:
                 process.wait(timeout)
-        for log in logs:
-            log.seek(0)
-        return [(process.poll(), log.read()) for process, log in zip(ranks, logs, strict=True)]
+        return [(process.poll(), _read(output)) for process, output, _ in ranks]
 
 
 def run_ranks(job, backend, size, *arguments, **options):
     """Call `job(backend, *arguments)` in `size` initialised processes; return each one's result.
 
-    `job` is a top-level function of a module under tests/, and its result must pickle. A job
-    costs seconds to start, so let one job gather the results for several tests.
+    `job` is a top-level function of a module under tests/, and its result must pickle. The
+    processes have imported the backend, and any framework that the module imports at its top.
     """
+    modules = {x.__name__ for x in job.__globals__.values() if isinstance(x, types.ModuleType)}
+    options.setdefault("imported", " ".join({backend} | modules & {"torch", "jax"}))
     with tempfile.TemporaryDirectory() as folder:
         call = (job.__code__.co_filename, job.__name__, backend, arguments)
         Path(folder, "call").write_bytes(pickle.dumps(call))

@@ -170,7 +170,7 @@ def job(_backend, folder):
 
 
 def test_every_step_is_taken_once(tmp_path):
-    for expected, seen in run_ranks(job, "torch", 2, tmp_path):
+    for expected, seen in run_ranks(job, "torch", 2, tmp_path, imported="torch lightning"):
         assert len(expected) == STEPS
         assert "a second pass" in seen.pop("accelerate again")
         assert "max_epochs=1" in seen.pop("lightning again")

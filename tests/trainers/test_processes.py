@@ -191,7 +191,7 @@ def job(_backend, folder):
 
 @pytest.mark.slow
 def test_every_process_evaluates_saves_and_resumes_the_whole_average(tmp_path):
-    run_ranks(job, "torch", 2, tmp_path)
+    run_ranks(job, "torch", 2, tmp_path, imported="torch lightning transformers.trainer")
 
 
 @pytest.mark.slow
