@@ -2,11 +2,15 @@ PYTHON ?= python3
 DEVICE ?= cpu
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile \
+	--no-loadscope-reorder
 # Most of the suite's time is XLA compiling tiny programs, which these flags cut to a third. They
 # suit the pinned jaxlib only. `make test TEST_XLA_FLAGS=` compiles as users do.
 TEST_XLA_FLAGS ?= --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
 	--xla_cpu_parallel_codegen_split_count=1
+# glibc then keeps freed memory, in huge pages, which spares the tests most of their page faults.
+TEST_ENV := XLA_FLAGS="$(TEST_XLA_FLAGS) $$XLA_FLAGS" \
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864:glibc.malloc.mmap_threshold=33554432
 
 .PHONY: demo test test-fast lint format docs bench bench-quality test-peers test-matrix
 
@@ -15,10 +19,10 @@ demo: .venv/demo.stamp
 	$(BIN)/python examples/switch_frameworks.py
 
 test: .venv/dev.stamp
-	XLA_FLAGS="$(TEST_XLA_FLAGS) $$XLA_FLAGS" $(PYTEST) $(ARGS)
+	$(TEST_ENV) $(PYTEST) $(ARGS)
 
 test-fast: .venv/dev.stamp
-	XLA_FLAGS="$(TEST_XLA_FLAGS) $$XLA_FLAGS" $(PYTEST) --fast $(ARGS)
+	$(TEST_ENV) $(PYTEST) --fast $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -13,6 +13,11 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # The suite runs one worker per core, so more threads would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The compilers' own bookkeeping: a collection after each graph, whole stacks in XLA's source
+# locations, and a trial build for each instruction set that the processor says it has.
+os.environ.setdefault("TORCH_DYNAMO_RUN_GC_AFTER_COMPILE", "0")
+os.environ.setdefault("JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS", "0")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 os.environ.pop("DUALUTILS_BACKEND", None)
 os.environ.pop("DUALUTILS_TRITON", None)
 if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):

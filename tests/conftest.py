@@ -108,7 +108,6 @@ def _reset_the_library():
 @pytest.fixture(autouse=True, scope="module")
 def _spare_the_collector():
     """Accelerate collects at each run's start, which would walk all that earlier files compiled."""
-    gc.collect()
     gc.freeze()
 
 

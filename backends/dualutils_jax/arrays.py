@@ -28,7 +28,7 @@ def adopt(name: str, value: Any, like: Any = None, *, narrow: bool = False) -> j
             f"{name} holds {array[changed].flat[0]}, which does not fit JAX's {dtype}; "
             "keep it in NumPy or set jax_enable_x64"
         )
-    return jnp.asarray(converted)
+    return jnp.asarray(converted, dtype)  # With no dtype, it compiles a copy for each new shape.
 
 
 def to_dlpack(x: jax.Array) -> jax.Array | None:

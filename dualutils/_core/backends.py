@@ -32,6 +32,17 @@ PACKAGES: dict[BackendName, tuple[str, ...]] = {
 """What each backend needs installed."""
 
 
+class _Imported:
+    """`sys.modules` by attribute. Given the dict itself, `torch.compile` walks every module."""
+
+    torch: Any = None
+    jax: Any = None
+
+
+imported = _Imported()
+imported.__dict__ = sys.modules
+
+
 def load_backend(name: str) -> Backend:
     try:
         if name == "torch":
@@ -55,10 +66,10 @@ def load_backend(name: str) -> Backend:
 
 def framework_of(value: Any) -> BackendName | None:
     """Name the framework that made `value`, if one did, without importing any."""
-    torch = sys.modules.get("torch")
+    torch = imported.torch
     if torch is not None and isinstance(value, torch.Tensor):
         return "torch"
-    jax = sys.modules.get("jax")
+    jax = imported.jax
     # torch.compile cannot put a NumPy array through jax.Array's own instance check.
     if jax is not None and not isinstance(value, np.ndarray) and isinstance(value, jax.Array):
         return "jax"
@@ -67,7 +78,7 @@ def framework_of(value: Any) -> BackendName | None:
 
 def open_registered_node(node: Any) -> tuple[list[Any], list[Any], Callable[[Any], Any]] | None:
     """One level of a container that a framework knows, such as Flax's. None for anything else."""
-    if sys.modules.get("jax") is None:
+    if imported.jax is None:
         return None
     from dualutils_jax.transforms import open_pytree_node
 
@@ -80,7 +91,7 @@ def load_hooks(name: str, part: str) -> Any:
 
 
 def imported_frameworks() -> list[BackendName]:
-    return [name for name in FRAMEWORKS if sys.modules.get(name) is not None]
+    return [name for name in FRAMEWORKS if getattr(imported, name) is not None]
 
 
 def installed_backends() -> list[BackendName]:

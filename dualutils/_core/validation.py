@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import sys
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
@@ -10,6 +9,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from dualutils._core.backends import imported
 from dualutils._core.protocol import Backend
 from dualutils._core.types import Array, Kind
 
@@ -213,7 +213,7 @@ _warned: set[Hashable] = set()
 
 def warn_once(key: Hashable, message: str) -> None:
     """Warn at the caller's own line, the first time for each `key`. A step may call this."""
-    torch = sys.modules.get("torch")
+    torch = imported.torch
     if (torch is not None and torch.compiler.is_compiling()) or key in _warned:
         return
     _warned.add(key)

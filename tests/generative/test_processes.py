@@ -140,6 +140,11 @@ def jobs(folder, pth, tmp_path_factory):
     return results | {"requests": requests}
 
 
+@pytest.fixture(scope="module")
+def pairs_alone(folder):
+    return pair_scores(folder)
+
+
 on_each_framework = pytest.mark.parametrize("backend", ["torch", "jax"])
 
 
@@ -193,9 +198,9 @@ def test_float64_moments_with_an_idle_rank(jobs, backend):
 
 
 @on_each_framework
-def test_two_processes_give_the_kid_and_prdc_of_one(jobs, folder, backend):
+def test_two_processes_give_the_kid_and_prdc_of_one(jobs, pairs_alone, backend):
     for results in jobs[backend]:
-        assert_close(results["pairs"], pair_scores(folder), rtol=1e-10, atol=0)
+        assert_close(results["pairs"], pairs_alone, rtol=1e-10, atol=0)
 
 
 @on_each_framework

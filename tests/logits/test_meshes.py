@@ -60,12 +60,25 @@ def on_one_device():
     return jax.jit(step)(LOGITS, LABELS)
 
 
-@pytest.fixture(params=["as on a GPU", "in blocks"])
-def blocks(request, monkeypatch):
-    if request.param == "in blocks":
-        monkeypatch.setattr(dualutils_jax.logits, "_CACHED_LOGITS", 2**12)
-    jax.clear_caches()
-    return request.param == "in blocks"
+@every_style
+def test_the_gradient_in_every_style(style):
+    def gradient(_, batch):
+        def total(z):
+            return sum(du.logits.summarize(z, batch[1], ignore_index=-100)[:4]).sum()
+
+        return jax.grad(total)(batch[0])
+
+    found = run_sharded(style, gradient, (), (LOGITS, LABELS), per_sample=True)
+    assert_close(found, gradient((), (LOGITS, LABELS)))
+
+
+@pytest.fixture(scope="module", params=["as on a GPU", "in blocks"])
+def blocks(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "in blocks":
+            patch.setattr(dualutils_jax.logits, "_CACHED_LOGITS", 2**12)
+            jax.clear_caches()
+        yield request.param == "in blocks"
 
 
 @every_axis_type
@@ -98,15 +111,3 @@ def test_a_gather_would_be_seen():
     logits = jax.device_put(LOGITS, NamedSharding(mesh, P("a")))
     compiled = jax.jit(lambda z: jax.lax.top_k(z, 1)).lower(logits).compile()
     assert largest_float_message(compiled) == LOGITS.size
-
-
-@every_style
-def test_the_gradient_in_every_style(style):
-    def gradient(_, batch):
-        def total(z):
-            return sum(du.logits.summarize(z, batch[1], ignore_index=-100)[:4]).sum()
-
-        return jax.grad(total)(batch[0])
-
-    found = run_sharded(style, gradient, (), (LOGITS, LABELS), per_sample=True)
-    assert_close(found, gradient((), (LOGITS, LABELS)))
