@@ -39,6 +39,7 @@ class ScheduledAverage(Generic[State]):
         Returns:
             The state before the first `update`.
         """
+        self._begin_run()
         leaves = trees.flatten(params)
         backend, natives = decide(_named("params", leaves))
         like = natives[0][1] if natives else None
@@ -87,6 +88,9 @@ class ScheduledAverage(Generic[State]):
         if may_stall and min(weights) < _SMALLEST_WEIGHT:
             weights = _thin(host, weights, host.counter(count), self.every)
         return Move([float(weight) for weight in weights], bool(due))
+
+    def _begin_run(self) -> None:
+        """Forget what this process knows of earlier runs."""
 
     def _count(self) -> int:
         """How many averages the state holds."""

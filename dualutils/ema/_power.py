@@ -16,6 +16,8 @@ from dualutils.ema import _snapshots
 from dualutils.ema._base import Move, ScheduledAverage, widest
 
 _EQUAL_MEAN = 12**-0.5  # The widest profile: all steps count alike.
+# By settings, each folder's last step that this process wrote since a run with them began.
+_written: dict[tuple[Any, ...], dict[Path, int]] = {}
 
 
 class PowerEMAState(NamedTuple):
@@ -131,15 +133,16 @@ class PostHocEMA(ScheduledAverage[PostHocEMAState]):
             directory: The folder, which holds one run's snapshots. It is made if need be.
             dtype: A floating-point type to store them in, such as "float16". By default their own.
             collective: Every process calls this, shards are gathered, and the main one writes.
-            resumed_at: For this process's first snapshot, the step that it started from; 0 for a
-                new run. Whatever the folder holds of later steps is moved too.
+            resumed_at: For a run's first snapshot, the step that it started from or went back to;
+                0 for a new run. Whatever the folder holds of later steps is moved too.
 
         Returns:
             The new file.
 
         Raises:
-            ValueError: If the folder holds snapshots of other settings or other shapes, or if
-                without `resumed_at` this step lies between two of theirs.
+            ValueError: If the folder holds snapshots of other settings or other shapes. Without
+                `resumed_at`, also if it holds earlier ones that may be another run's: the last
+                was not written by this process since `init`, or is of a later step.
         """
         averages, step = self._open(state)
         # A new run owns no snapshot, not even one of step 0.
@@ -147,7 +150,11 @@ class PostHocEMA(ScheduledAverage[PostHocEMAState]):
         contents = _snapshots.Contents(
             self.sigma_rels, self.every, averages, step, resumed_at=own_until
         )
-        return _snapshots.write(directory, contents, dtype, collective)
+        written = _written.setdefault((*self.sigma_rels, self.every), {})
+        return _snapshots.write(directory, contents, dtype, collective, written)
+
+    def _begin_run(self) -> None:
+        _written[*self.sigma_rels, self.every] = {}
 
     def _count(self) -> int:
         return len(self.sigma_rels)

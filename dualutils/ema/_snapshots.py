@@ -80,7 +80,14 @@ def part_name(index: int, name: str) -> str:
     return f"{index}/{name}"
 
 
-def write(directory: StrPath, contents: Contents, dtype: Any, collective: bool) -> Path:
+def write(
+    directory: StrPath,
+    contents: Contents,
+    dtype: Any,
+    collective: bool,
+    written: dict[Path, int] | None = None,
+) -> Path:
+    """A bare state does not know its snapshots, so `written` keeps its last in each folder."""
     together = validation.flag("collective", collective) and distributed.world_size() > 1
     with failing_together("snapshot", together):
         folder = as_path("directory", directory)
@@ -88,11 +95,24 @@ def write(directory: StrPath, contents: Contents, dtype: Any, collective: bool) 
         if not together and not all(map(_is_local, trees.flatten(tree).values())):
             raise ValueError("the average is sharded; every process must pass collective=True")
         if not together or distributed.is_main():
+            if written is not None and contents.resumed_at is None:
+                _require_own_history(folder, header.step, written.get(folder.resolve()))
             header = _link(folder, header, contents.resumed_at)
     path = file_for(folder, header.step)
     described = {"version": VERSION, **header._asdict()}
     checkpoint.save(path, {HEADER: described, **tree}, collective=together)
+    if written is not None:
+        written[folder.resolve()] = header.step
     return path
+
+
+def _require_own_history(folder: Path, step: int, last_written: int | None) -> None:
+    steps = list_steps(folder)
+    if steps and steps[0] < step and not step >= steps[-1] == last_written:
+        raise ValueError(
+            f"{folder} holds snapshots from before step {step}, which may be another run's. For "
+            "this one call pass resumed_at=, the step that the run started from (0 if it is new)"
+        )
 
 
 def _is_local(x: Any) -> bool:
@@ -160,12 +180,6 @@ def _narrow(path: trees.Path, x: Array, dtype: Any) -> Array:
 def _link(folder: Path, header: Header, resumed_at: int | None) -> Header:
     """Make `header` the successor of the last snapshot that belongs to its history."""
     steps = list_steps(folder)
-    is_between = steps and steps[0] < header.step < steps[-1] and header.step not in steps
-    if is_between and resumed_at is None:
-        raise ValueError(
-            f"{folder} holds snapshots before and after step {header.step}, which may be another "
-            "run's. Use a new folder, or pass resumed_at=, the step that this run started from"
-        )
     last_own = header.step - 1 if resumed_at is None else min(resumed_at, header.step - 1)
     for step in reversed([step for step in steps if step <= last_own]):
         try:

@@ -22,8 +22,10 @@ WALK = np.random.default_rng(0).normal(size=(2001, 200)).cumsum(0).astype("f")
 SAMPLE = ROOT / "tests" / "data" / "ema-snapshots-1"
 
 
-def track(ema, walk=WALK, folder=None, interval=100, **options):
+def track(ema, walk=WALK, folder=None, interval=100, at_first=False, **options):
     state = ema.init(walk[0])
+    if at_first:
+        ema.snapshot(state, folder)
     for step, params in enumerate(walk[1:], 1):
         state = ema.update(state, params, donate=True)
         if folder and step % interval == 0:
@@ -90,8 +92,7 @@ def test_a_snapshot_before_the_first_update_holds_the_initial_weights(tmp_path):
     track(ema, walk, tmp_path / "without", 20)
     with pytest.raises(ValueError, match=r"cannot express.*before the first update"):
         reconstruct(tmp_path / "without", target)
-    ema.snapshot(ema.init(walk[0]), tmp_path)
-    track(ema, walk, tmp_path, 20)
+    track(ema, walk, tmp_path, 20, at_first=True)
     assert error(reconstruct(tmp_path, target), target, walk) < 2e-2
     assert_close(reconstruct(tmp_path, target, step=0), walk[0])
 
@@ -185,7 +186,7 @@ def test_a_rewind_sets_the_abandoned_snapshots_aside(folder):
     for params in branch[1:]:
         state = ema.update(state, params)
     with pytest.warns(UserWarning, match="steps 30 to 40 were moved to .*rewound_1"):
-        ema.snapshot(state, folder)
+        ema.snapshot(state, folder, resumed_at=20)
     assert ema.snapshot(state, folder) == file(folder, 30)
     assert_close(reconstruct(folder, 0.1), state.averages[1])
     shutil.copy(file(folder / "rewound_1", 40), folder)
@@ -204,14 +205,26 @@ def test_a_missing_snapshot_is_named(folder, tmp_path):
         reconstruct(tmp_path / "nowhere", 0.07)
 
 
-def test_a_new_run_between_an_earlier_trial_s_steps(folder):
+@pytest.mark.parametrize("step", [20, 25, 40, 50])
+def test_a_new_run_does_not_take_an_earlier_trial_s_snapshots(folder, step):
     ema = PostHocEMA()
-    state = ema.init(-WALK[1])._replace(step=25)
-    with pytest.raises(ValueError, match=r"before and after step 25.*resumed_at="):
+    state = ema.init(-WALK[1])._replace(step=step)
+    with pytest.raises(ValueError, match=rf"from before step {step}.*resumed_at="):
         ema.snapshot(state, folder)
     with pytest.warns(UserWarning, match="steps 10 to 40 were moved"):
         ema.snapshot(state, folder, resumed_at=0)
     assert_close(reconstruct(folder, SWA(), approximate=True), -WALK[1])
+
+
+def test_a_resumed_run_says_once_where_it_began(folder):
+    ema = PostHocEMA()
+    state = ema.init(WALK[0])
+    for step, params in enumerate(WALK[1:61], 1):
+        state = ema.update(state, params)
+        if step in (50, 60):
+            ema.snapshot(state, folder, resumed_at=40 if step == 50 else None)
+    assert sorted(folder.iterdir()) == [file(folder, step) for step in range(10, 61, 10)]
+    assert error(reconstruct(folder, 0.07), PowerEMA(0.07), WALK[:61]) < 0.05
 
 
 def test_a_folder_that_has_been_through_a_mac_and_windows(folder):
@@ -280,14 +293,15 @@ def test_a_damaged_or_foreign_snapshot_is_named(folder, step, spoil, message):
 def test_a_folder_takes_one_run(folder):
     for ema, width in ((PostHocEMA([0.05]), 200), (PostHocEMA(), 3)):
         with pytest.raises(ValueError, match=r"0040\.safetensors is from another run"):
-            ema.snapshot(ema.init(np.ones(width, "f"))._replace(step=50), folder)
+            ema.snapshot(ema.init(np.ones(width, "f"))._replace(step=50), folder, resumed_at=40)
     assert len(list(folder.iterdir())) == 4
 
 
 def test_a_damaged_snapshot_does_not_stop_training(folder):
     file(folder, 40).write_bytes(b"")
+    state = PostHocEMA().init(WALK[0])._replace(step=50)
     with pytest.warns(UserWarning, match=r"0040\.safetensors is truncated"):
-        PostHocEMA().snapshot(PostHocEMA().init(WALK[0])._replace(step=50), folder)
+        PostHocEMA().snapshot(state, folder, resumed_at=40)
     file(folder, 40).unlink()
     assert_close(reconstruct(folder, 0.05), WALK[0])
 
