@@ -20,7 +20,7 @@ import numpy as np
 
 from dualutils._core.terminal import progress_bar
 from dualutils.port import _recipes
-from dualutils.port._diagnosis import leftovers, training
+from dualutils.port._diagnosis import attention, leftovers, training
 from dualutils.port._diagnosis.findings import diagnose
 from dualutils.port._hints import Hints, read_hints
 from dualutils.port._recipes import WeightMap
@@ -75,7 +75,14 @@ def pair_models(
             "Flax got the images with their channels first. If it is to get them with channels "
             "last, transpose them in flax_call: the first layer's weights then move otherwise."
         )
-    return weights, _verified(torch, flax, trace, inputs, weights, report)
+    report = _verified(torch, flax, trace, inputs, weights, report)
+    if windows := attention.unseen_windows(torch.module, inputs):
+        report.findings.extend(attention.missing_windows(windows, trace.graph))
+        report.notes.append(
+            "The input is shorter than attention's window. To compare its exact size and its "
+            "layers, shrink it in both models."
+        )
+    return weights, report
 
 
 def _layouts(inputs: Sequence[Values]) -> Iterator[list[Values]]:

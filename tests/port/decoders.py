@@ -57,6 +57,7 @@ class Style:
     shared_expert: bool = False
     base: float = 10_000.0
     epsilon: float = 1e-6
+    window: int | None = None
     angles: str | None = None
     repeat: str = "repeat"
     dtype: str = "float32"
@@ -216,7 +217,8 @@ class Block(nnx.Module):
         q, k = _rotate(q, style), _rotate(k, style)
         if style.repeat == "tile":
             k, v = (jnp.tile(y, (1, 1, heads["q"] // heads["k"], 1)) for y in (k, v))
-        x += self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True))
+        seen = style.window and (style.window - 1, 0)
+        x += self.out(jax.nn.dot_product_attention(q, k, v, is_causal=True, local_window_size=seen))
         return x + self.mlp(_norm(x, self.second, style))
 
 

@@ -249,6 +249,8 @@ LLAMA3 = _scaled(
         (_scaled("yarn", factor=1.0, attention_factor=1.25), {}, "the queries by 1.56"),
         (_scaled("yarn", factor=1.0, attention_factor=1.1), {"pairs": "neighbours"}, "by 1.21."),
         ({"family": "mistral", "sliding_window": 4}, {}, "sees 6 keys in Flax, 4 in torch"),
+        ({"family": "mistral"}, {}, "a window of 4,096 tokens, and Flax's shows none"),
+        ({"family": "mistral"}, {"window": 1024}, "a window of 4,096 tokens"),
         (LLAMA3, {"dtype": "bfloat16"}, "are 1 to 8 times torch's. Scale them"),
         ({}, {"angles": "neighbours"}, "rotates halves, but its angles"),
         ({}, {"pairs": "neighbours", "angles": "halves"}, "Double them by jnp.repeat."),
@@ -263,6 +265,14 @@ def test_the_usual_mistakes_are_named(in_torch, style, words):
     assert not report.unmatched_torch + report.unmatched_flax, report
     assert len(report.findings) == 1, report
     assert words in report.findings[0].cause
+
+
+@pytest.mark.parametrize("window", [4, 4096])
+def test_a_window_on_both_sides(window):
+    net = torch_decoder("mistral", num_hidden_layers=1, sliding_window=window)
+    report = _match(net, flax_decoder(net, window=window)).report
+    assert report.ok, report
+    assert any("shrink it" in note for note in report.notes) == (window > TOKENS.shape[1])
 
 
 def test_inside_inference_mode():
