@@ -1,5 +1,6 @@
 """`dualutils check`: whole once, then on single utilities with a fault planted in a backend."""
 
+import dataclasses
 import inspect
 import json
 import re
@@ -8,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -15,7 +17,7 @@ import dualutils as du
 import dualutils_jax
 import dualutils_torch
 from dualutils._cli.check import catalogue, command
-from dualutils._core import numerics
+from dualutils._core import numerics, trees
 from dualutils.curriculum import _review
 from support.processes import run_python
 
@@ -113,6 +115,24 @@ def test_a_wrong_sign_that_every_backend_shares_fails_in_each_topic():
     assert found.pop("checkpoint")["crashed"]
     assert len(found) >= 10
     assert [topic for topic, signs in found.items() if not signs["wrong"]] == []
+
+
+def test_each_case_fails_on_a_wrong_sign_in_its_result():
+    def turn(_, x):
+        if isinstance(x, str):
+            return x
+        return ~x if np.asarray(x).dtype == bool else -x
+
+    for case in catalogue.all_cases():
+        if case.runs_on("numpy"):
+            right = case.reference or case.call
+            wrong = dataclasses.replace(
+                case, reference=lambda *x, right=right: trees.map_leaves(turn, right(*x))
+            )
+            assert case.run("numpy", np.zeros(1)).problem is None
+            error, problem = wrong.run("numpy", np.zeros(1))
+            assert problem.startswith("result"), (case.utility, problem)
+            assert error > 0
 
 
 def test_a_planted_value(check, monkeypatch):

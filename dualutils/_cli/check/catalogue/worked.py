@@ -35,7 +35,8 @@ def cases(data: Inputs) -> Iterator[Case]:
         "": _tools(),
     }
     for prefix, examples in topics.items():
-        yield from (_case(prefix + name, *example) for name, example in examples.items())
+        for name, example in examples.items():  # After a colon, a name tells its examples apart.
+            yield _case(prefix + name.partition(":")[0], *example)
 
 
 def _case(utility: str, function: Callable[..., Tree], arguments: Tree, answer: Tree) -> Case:
@@ -62,12 +63,18 @@ def _ema() -> dict[str, _Example]:
     answers = {
         # The decays are 1 / 10, 2 / 11 and then 0.2.
         du.ema.EMA(0.2, warmup=True): 0.2 * (2 * (0.8 + 0.9) + 9 * 2) / 11 + 0.8 * 4,
+        du.ema.EMA(0.5, every=2): 0.25 * 8 + 0.75 * 2,
+        du.ema.EMA(0.5, every=2, start=1): 0.25 * 1 + 0.75 * 4,
         du.ema.SWA(): (1 + 2 + 4) / 3,
+        du.ema.SWA(start=1): (2 + 4) / 2,
         du.ema.PowerEMA(widths[0]): powers[0],
         du.ema.PostHocEMA(widths): powers,
     }
     weights = [[8.0], [1], [2], [4]]
-    return {type(x).__name__: (partial(average, x), (weights,), y) for x, y in answers.items()}
+    return {
+        f"{type(ema).__name__}: {ema}": (partial(average, ema), (weights,), answer)
+        for ema, answer in answers.items()
+    }
 
 
 def _logits() -> dict[str, _Example]:
@@ -82,9 +89,11 @@ def _logits() -> dict[str, _Example]:
     margins, ranks = np.log([5 / 3, 2 / 7, 12 / 5, 1 / 16]), [0, 1, 0, 2]
     summary = *values, (_P**2).sum(1), _LOGITS.sum(1), margins, _P.argmax(1), ranks, [1, 1, 1, 0]
     smoothed = -0.9 * _OWN.mean() - 0.1 * _LOG_P.mean() + 0.01 * 3**2
+    soft = smoothed + 0.9 * (_OWN - (_P[::-1] * _LOG_P).sum(1)).mean()
     return {
         "summarize": (lambda *x: du.logits.summarize(*x)[:11], (_LOGITS, _LABELS), summary),
         "cross_entropy": (loss, (_LOGITS, _LABELS), smoothed),
+        "cross_entropy: soft": (loss, (_LOGITS, _P[::-1]), soft),
         "Linear": (of_head, ((_LOGITS - bias) / 2, 2 * np.eye(3), bias, _LABELS), smoothed),
     }
 
@@ -92,7 +101,9 @@ def _logits() -> dict[str, _Example]:
 def _metrics() -> dict[str, _Example]:
     def streamed(metric: Any, keys: str, *batch: Array) -> Tree:
         halves = [metric.update(metric.init(), *(x[i::2] for x in batch)) for i in range(2)]
-        result = metric.compute(metric.merge(*halves))
+        # The batch counts twice, which changes no score: by a second update, and by a merge.
+        whole = metric.update(halves[0], *(x[1::2] for x in batch))
+        result = metric.compute(metric.merge(whole, metric.merge(*halves)))
         return [result[key] for key in keys.split()] or result
 
     metrics, batch = du.metrics, (_LOGITS, _LABELS)
@@ -129,18 +140,29 @@ def _metrics() -> dict[str, _Example]:
 
 def _curriculum() -> dict[str, _Example]:
     def temperatures(logits: Array, labels: Array, indices: Array) -> Tree:
-        rule = du.curriculum.DataParameters(num_instances=4, instance_lr=0.2)
-        loss, state = rule.step(rule.init(like=logits), logits, labels, indices)
+        rule = du.curriculum.DataParameters(num_instances=4, instance_lr=0.2, instance_decay=0.5)
+        state = rule.init(like=logits)
+        for _ in range(2):
+            loss, state = rule.step(state, logits, labels, indices)
         return loss, rule.temperature(state, labels, indices)
+
+    def objective(logs: Any) -> Any:
+        """Each sample's term of the loss, at its log-temperature."""
+        cooled = _P ** np.exp(-logs)[:, None]
+        return -np.log(cooled[np.arange(4), _LABELS] / cooled.sum(1)) / 4 + 0.5 * logs**2 / 2
+
+    def slopes(logs: Any) -> Any:
+        return (objective(logs + 1e-6) - objective(logs - 1e-6)) / 2e-6
 
     def margins(*batch: Array) -> Tree:
         audit = du.curriculum.LabelAudit(4)
         return audit.compute(audit.update(audit.init(like=batch[0]), *batch))["margin"]
 
     batch = _LOGITS, _LABELS, np.arange(4)
-    slopes = (_OWN - (_P * _LOG_P).sum(1)) / 4  # Of the mean loss, in each log-temperature.
+    first = -0.2 * slopes(np.zeros(4))
+    second = first + 0.9 * first - 0.2 * slopes(first)  # With momentum.
     return {
-        "DataParameters": (temperatures, batch, (-_OWN.mean(), np.exp(-0.2 * slopes))),
+        "DataParameters": (temperatures, batch, (objective(first).sum(), np.exp(second))),
         "LabelAudit": (margins, batch, _OWN - np.log([0.3, 0.7, 0.25, 0.8])),
     }
 
@@ -168,6 +190,7 @@ def _imbalance() -> dict[str, _Example]:
     weights = partial(imbalance.lds_weights, edges=edges, reweight="inverse")
     return {
         "bin_edges": (partial(imbalance.bin_edges, bins=2), ([1.5, 2, 4.5],), [1.5, 3, 4.5]),
+        "bin_edges: whole": (imbalance.bin_edges, ([1, 3],), [0.5, 1.5, 2.5, 3.5]),
         "label_density": (density, (labels,), [1 + 1.5, 0.5 + 3, 1.5]),
         "lds_weights": (weights, (labels,), [2, 2 / 3, 2 / 3, 2 / 3]),
         "calibrate_mean_var": (imbalance.calibrate_mean_var, moments, [2 / 2 + 5, 1 * 2 + 2]),
