@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import dualutils as du
 from dualutils._core import validation
 from dualutils._core.files import StrPath, as_path
-from dualutils._core.order import Order
 from dualutils._core.processes import failing_together
 from dualutils._core.types import Array
 from dualutils.run import _resuming, _switching
 from dualutils.run._directory import locked, replace_config
+from dualutils.run._loop import Loop
 from dualutils.run._parts import as_part, objects, watch_for_change
 from dualutils.run._preemption import Preemption
 from dualutils.run._resuming import RECORD
@@ -103,13 +103,10 @@ class Run:
         self._was_entered = self._in_step = self._has_worked = self._is_due = False
         self._step = self._saved_step = self._signal = 0
         self._metrics: dict[str, Any] | None = None  # Of a `save` that waits for its step's end.
-        self._loop: list[int | None] = [0, None]  # The step at which it began, and its length.
-        self._end: int | None = None
-        self._order: Order | None = None  # Of the last loop's batches.
-        self._unfinished: Mapping[str, int] = {}  # The order that a checkpoint stopped in.
+        self._loop = Loop()
         self._wants_metrics, self._has_best, self._is_end_put_off = False, best is not None, False
         self._random: Any = None  # A checkpoint's random state, until the loop begins.
-        self._is_resuming = self._was_read = self._was_assigned = self._scored_before_update = False
+        self._was_read = self._was_assigned = self._scored_before_update = False
         self._meters: Progress = du.monitor.Progress()
         self._board: TensorBoard | None = None
         self._replaced: dict[str, Callable[[], bool]] = {}
@@ -170,7 +167,7 @@ class Run:
         ends = [] if length is None else [self._step + length]
         ends += [] if total is None else [validation.integer("total", total, minimum=0)]
         end = max(min(ends), self._step) if ends else None
-        if self._is_resuming and end != self._step and self._begin_anew(batches, length):
+        if self._loop.is_resuming and end != self._step and self._begin_anew(batches, length):
             raise ValueError(
                 f"the run has resumed at step {self._step}, but batches begin anew. Give "
                 "train_batches, TrainSampler or range the start run.step, or skip what is done "
@@ -234,8 +231,7 @@ class Run:
         try:
             with self._stack:
                 if kind is None:
-                    if self._order is not None:
-                        self._order.require_same(self._unfinished)
+                    self._loop.require_same_order()
                     self._finish()
                     self.checkpoints.wait(collective=True)
                     self._stop_if_asked()
@@ -265,8 +261,7 @@ class Run:
         if rank < count:
             self._meters.load_state_dict(own["meters"])
         self._step = self._saved_step = record["step"]
-        self._loop, self._is_resuming = record["loop"], True
-        self._unfinished = record.get("order") or {}
+        self._loop.resume(record)
         self._updates.load_state_dict(record)
         if count == du.distributed.world_size():
             self._random = own["random"]
@@ -301,18 +296,10 @@ class Run:
             self._last_logged[name] = step
 
     def _begin_anew(self, batches: Any, length: int | None) -> bool:
-        start = getattr(batches, "start", getattr(getattr(batches, "sampler", None), "start", None))
-        if self._step in (0, start):
-            return False
         if any(part.kind == "object" and part.value is batches for part in self._parts.values()):
             return False  # A loader that keeps its own place.
         could_know = self._was_read or any(part.may_hold_place for part in self._parts.values())
-        began, before = self._loop
-        is_same_loop = began != self._step and length is not None and length == before
-        return start == 0 or not could_know or (is_same_loop and not self._has_loop_ended())
-
-    def _has_loop_ended(self) -> bool:
-        return self._loop[1] == self._step - (self._loop[0] or 0)
+        return self._loop.is_repeated(batches, length, self._step, could_know)
 
     def _steps(
         self, batches: Iterable[_Item], length: int | None, end: int | None
@@ -320,14 +307,14 @@ class Run:
         if self._is_end_put_off:
             self._finish()
             self._stop_if_asked()
-        self._take_order(batches, end)
+        self._loop.take_order(batches, self._step, end)
         schedules, self._wants_metrics = self._schedules(), self._has_best
         # A DataLoader draws a number as it starts, which a loop that goes on has done already.
-        if self._has_loop_ended():
+        if self._loop.has_ended(self._step):
             self._restore_random()
         items = itertools.islice(batches, None if end is None else end - self._step)
         self._restore_random()
-        self._loop, self._is_resuming = [self._step, length], False
+        self._loop.begin(self._step, length)
         try:
             for item in self._meters.track(
                 self._then_flush(items),
@@ -347,21 +334,11 @@ class Run:
                     self._save()
         finally:  # After a break or an exception, which look the same here.
             self._leave_step()
-        if length is None:
-            self._loop[1] = self._step - (self._loop[0] or 0)
-        self._end, self._is_end_put_off = self._step, self._has_work_left(schedules)
+        self._loop.end(self._step)
+        self._is_end_put_off = self._has_work_left(schedules)
         if not self._is_end_put_off:
             self._finish()
             self._stop_if_asked()
-
-    def _take_order(self, batches: Any, end: int | None) -> None:
-        order = getattr(getattr(batches, "sampler", batches), "_order", None)
-        self._order, self._end = order if isinstance(order, Order) else None, end
-        # A loop with no step left may be an earlier phase, so it is judged at the block's end.
-        if self._order is not None and end != self._step:
-            self._order.require_same(self._unfinished)
-        if self._order is None or self._order.is_same(self._unfinished):
-            self._unfinished = {}
 
     def _schedules(self) -> list[str]:
         return [repr(x.state()) for x in self._parts.values() if x.kind == "schedule"]
@@ -416,9 +393,7 @@ class Run:
         self._signal = self._votes.settle()[0] or self._signal  # Its wish to save is met here.
         with failing_together("Run.save"):
             self._scalars.flush(sync=True)  # A resumed run will not log these steps again.
-        notes = {"step": self._step, "loop": self._loop, **self._updates.state_dict()}
-        if self._order is not None and self._step != self._end:
-            notes["order"] = self._order._asdict()
+        notes = {"step": self._step, **self._loop.notes(self._step), **self._updates.state_dict()}
         tree, own = _resuming.collect(self._parts, notes)
         own[RECORD] = {"random": self._random or rng_state(), "meters": self._meters.state_dict()}
         self.checkpoints.save(
