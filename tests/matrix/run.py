@@ -56,6 +56,11 @@ class Environment:
                 done = self.run("python", "-c", code, check=False, capture_output=True, text=True)
                 assert f"dualutils[{extra}]" in done.stderr.splitlines()[-1], done.stderr
 
+    def checks_the_kernels(self):
+        """`dualutils check` passes where Triton would interpret. Does it have the kernels' rows?"""
+        options = {"variables": {"TRITON_INTERPRET": "1"}, "stdout": subprocess.PIPE, "text": True}
+        return "  Triton  " in self.run("dualutils", "check", **options).stdout
+
     def quickstart(self):
         self.run("python", shutil.copy(ROOT / "examples" / "quickstart.py", self.folder))
 
@@ -89,12 +94,17 @@ def wheel(options):
 
 
 def git(options):
-    """A git URL with torch alone, then with both."""
+    """A git URL with torch alone, without Triton and with it; then with both frameworks."""
     environment = Environment(options.scratch / "git")
     # Older versions of pip refuse a URL with no host.
     url = f"git+file://localhost{ROOT.as_posix()}"
     environment.install(*PINNED, f"dualutils[torch] @ {url}")
+    environment.run("python", "-m", "pip", "uninstall", "--quiet", "--yes", "triton")
     environment.check("torch")
+    assert not environment.checks_the_kernels()
+    if sys.platform == "linux":
+        environment.install(*PINNED, "triton")
+        assert environment.checks_the_kernels()
     environment.install(*PINNED, f"dualutils[torch,flax,examples] @ {url}")
     environment.quickstart()
 
