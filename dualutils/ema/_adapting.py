@@ -146,6 +146,7 @@ def snapshot_model(
     directory: StrPath,
     dtype: Any,
     collective: bool,
+    goes_on: bool = False,
 ) -> Path:
     """Write the state dict of a `ModelEMA` as a snapshot."""
     if not isinstance(settings, PostHocEMA):
@@ -159,5 +160,6 @@ def snapshot_model(
         state["step"],
         frozenset([(name,) for name in state["copied"]]),
         resumed_at,
+        goes_on,
     )
     return _snapshots.write(directory, contents, dtype, collective)

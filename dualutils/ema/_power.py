@@ -142,7 +142,8 @@ class PostHocEMA(ScheduledAverage[PostHocEMAState]):
         Raises:
             ValueError: If the folder holds snapshots of other settings or other shapes. Without
                 `resumed_at`, also if it holds earlier ones that may be another run's: the last
-                was not written by this process since `init`, or is of a later step.
+                was not written by this process since `init`, or is of a later step. With it,
+                if the run has already written the snapshot before this one.
         """
         averages, step = self._open(state)
         # A new run owns no snapshot, not even one of step 0.

@@ -14,7 +14,7 @@ from dualutils._core.backends import installed_backends, load_backend
 from dualutils._core.files import StrPath, as_path
 from dualutils._core.storage import owner_of, storage
 from dualutils._core.types import Array, Tree
-from dualutils.ema import _fitting, _snapshots
+from dualutils.ema import _fitting, _history, _snapshots
 from dualutils.ema._adapting import is_scheduled
 from dualutils.ema._average import EMA, SWA
 from dualutils.ema._base import ScheduledAverage
@@ -76,7 +76,7 @@ def reconstruct(
     targets = [_as_target(x) for x in given]
     steps = _snapshots.list_steps(folder)
     if step is None:
-        _snapshots.require_no_later_copy(folder, max(steps, default=-1))
+        _history.require_no_later_copy(folder, max(steps, default=-1))
     if not steps:
         raise FileNotFoundError(
             f"{folder} holds no snapshot; pass the folder of the snapshot_STEP.safetensors files"
@@ -86,7 +86,7 @@ def reconstruct(
         missing = _snapshots.file_for(folder, step)
         raise ValueError(f"{missing} is missing, and the last snapshot is of step {steps[-1]}")
     steps = steps[: int(np.searchsorted(steps, step)) + 1]
-    headers = _snapshots.read_history(folder, steps)
+    headers = _history.read_history(folder, steps)
     if not targets:
         return []
 

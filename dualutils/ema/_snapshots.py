@@ -25,7 +25,6 @@ from dualutils._core.types import Array, Tree
 VERSION = 1
 HEADER, OUTLINE, COPIED = "dualutils.ema", "outline", "copied"
 _FILE_NAME = re.compile(r"snapshot_([0-9]{10})\.safetensors")
-_COPY_NAME = re.compile(r"snapshot_([0-9]{10}).*\.safetensors", re.IGNORECASE)
 
 
 class Contents(NamedTuple):
@@ -37,6 +36,7 @@ class Contents(NamedTuple):
     step: Array
     copied: frozenset[trees.Path] = frozenset()  # Floats that are not averaged: a model's buffers.
     resumed_at: int | None = None  # Later snapshots are not this run's. -1 for a new one.
+    goes_on: bool = False  # The snapshot of `resumed_at` is known to be this run's.
 
 
 class Header(NamedTuple):
@@ -51,6 +51,7 @@ class Header(NamedTuple):
     layout: str  # A digest of the leaves' paths and shapes.
     dtype: str  # The coarsest in which an average is stored.
     framework: str
+    resumed: bool = False  # Only its step says that `previous` is of the same run.
 
 
 def file_for(folder: Path, step: int) -> Path:
@@ -60,19 +61,6 @@ def file_for(folder: Path, step: int) -> Path:
 def list_steps(folder: Path) -> list[int]:
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     return sorted(int(match[1]) for name in names if (match := _FILE_NAME.fullmatch(name)))
-
-
-def require_no_later_copy(folder: Path, last: int) -> None:
-    """A transfer that broke off, or a cloud drive, leaves a snapshot under another name."""
-    for path in sorted(folder.iterdir() if folder.is_dir() else []):
-        match = _COPY_NAME.search(path.name)
-        # A Mac's `._` file outlives its snapshot, and a `.tmp` is being written by training.
-        is_harmless = path.name.startswith("._") or path.suffix == ".tmp"
-        if match and int(match[1]) > last and not is_harmless:
-            raise ValueError(
-                f"{path} stands for a later snapshot than any in the folder. Finish copying it, "
-                f"as {file_for(folder, int(match[1])).name}, or pass step= for an earlier one"
-            )
 
 
 def part_name(index: int, name: str) -> str:
@@ -95,8 +83,9 @@ def write(
         if not together and not all(map(_is_local, trees.flatten(tree).values())):
             raise ValueError("the average is sharded; every process must pass collective=True")
         if not together or distributed.is_main():
-            if written is not None and contents.resumed_at is None:
-                _require_own_history(folder, header.step, written.get(folder.resolve()))
+            if written is not None:
+                last = written.get(folder.resolve())
+                _require_own_history(folder, header.step, contents.resumed_at, last)
             header = _link(folder, header, contents.resumed_at)
     path = file_for(folder, header.step)
     described = {"version": VERSION, **header._asdict()}
@@ -106,9 +95,15 @@ def write(
     return path
 
 
-def _require_own_history(folder: Path, step: int, last_written: int | None) -> None:
+def _require_own_history(folder: Path, step: int, resumed_at: int | None, last: int | None) -> None:
     steps = list_steps(folder)
-    if steps and steps[0] < step and not step >= steps[-1] == last_written:
+    goes_on = bool(steps) and step >= steps[-1] == last
+    if goes_on and resumed_at is not None and resumed_at < steps[-1] < step:
+        raise ValueError(
+            f"resumed_at would set aside this run's own snapshot of step {last}. Pass it only to "
+            f"the first snapshot. If the run did go back, move the later ones out of {folder}"
+        )
+    if not goes_on and resumed_at is None and steps and steps[0] < step:
         raise ValueError(
             f"{folder} holds snapshots from before step {step}, which may be another run's. For "
             "this one call pass resumed_at=, the step that the run started from (0 if it is new)"
@@ -143,6 +138,7 @@ def _encode(contents: Contents, dtype: Any) -> tuple[dict[str, Any], Header]:
         layout=xxhash.xxh3_64_hexdigest(repr(layout).encode()),
         dtype=_dtype_name(coarsest),
         framework=backend_of(coarsest).name,
+        resumed=contents.resumed_at is not None and not contents.goes_on,
     )
     outline = trees.refill(contents.averages[0], names.values())
     return {OUTLINE: outline, COPIED: copied, **parts}, header
@@ -187,7 +183,7 @@ def _link(folder: Path, header: Header, resumed_at: int | None) -> Header:
         except ValueError as error:  # Training need not stop for an old file.
             warn(str(error))
             continue
-        if difference := _difference(previous, header):
+        if difference := what_differs(previous, header):
             raise ValueError(
                 f"{file_for(folder, step)} is from another run: {difference}. "
                 "Give each run a folder of its own"
@@ -207,7 +203,7 @@ def _set_aside(folder: Path, steps: list[int]) -> None:
         file_for(folder, step).rename(file_for(aside, step))
     warn(
         f"this run is new, or has gone back, so the snapshots of steps {steps[0]} to {steps[-1]} "
-        f"were moved to {aside}. Delete that folder if you do not need them"
+        f"were moved to {aside}. Keep that folder if their run may be resumed"
     )
 
 
@@ -225,41 +221,15 @@ def read_header(folder: Path, step: int) -> Header:
             f"{path} is a snapshot of the newer version {version}, and this release reads "
             f"version {VERSION}; upgrade dualutils"
         )
-    if version != VERSION or not set(Header._fields) <= set(saved):
+    if version != VERSION or not set(Header._fields) <= {*saved, "resumed"}:
         raise ValueError(f"{path} is not a snapshot of a PostHocEMA; move it out of the folder")
-    header = Header(*[saved[field] for field in Header._fields])
+    header = Header(**{field: saved[field] for field in Header._fields if field in saved})
     if header.step != step:
         raise ValueError(f"{path} holds the snapshot of step {header.step}; it has been renamed")
     return header
 
 
-def read_history(folder: Path, steps: list[int]) -> list[Header]:
-    """The headers of these snapshots, once it is sure that each continues the one before."""
-    headers = [read_header(folder, step) for step in steps]
-    runs = collections.Counter(header.run for header in reversed(headers))
-    own = next(header for header in headers if header.run == runs.most_common(1)[0][0])
-    for header in headers:
-        if header.run != own.run:
-            difference = _difference(header, own) or "it does not share their history"
-            raise ValueError(
-                f"{file_for(folder, header.step)} is from another run than "
-                f"{file_for(folder, own.step).name} and the rest: {difference}. Move it out"
-            )
-    for before, header in zip([None, *headers], headers, strict=False):
-        if header.previous is not None and header.previous[0] not in steps:
-            warn(
-                f"{file_for(folder, header.previous[0])} is missing, so the fit is coarser "
-                f"before step {header.step}"
-            )
-        elif before is not None and header.previous != (before.step, before.id):
-            raise ValueError(
-                f"{file_for(folder, header.step)} does not continue "
-                f"{file_for(folder, before.step).name}: one is from before a rewind. Move it out"
-            )
-    return headers
-
-
-def _difference(header: Header, expected: Header) -> str | None:
+def what_differs(header: Header, expected: Header) -> str | None:
     for field in ("sigma_rels", "every"):
         if getattr(header, field) != getattr(expected, field):
             return f"it has {field}={getattr(header, field)}, not {getattr(expected, field)}"

@@ -272,7 +272,10 @@ class ModelEMA(nnx.Module):
                 "rewind, use load_state_dict"
             )
         settings = _adapting.as_settings(self._settings)
-        path = _adapting.snapshot_model(settings, state, noted, directory, dtype, collective)
+        goes_on = last.before is not None and noted == last.step
+        path = _adapting.snapshot_model(
+            settings, state, noted, directory, dtype, collective, goes_on
+        )
         last.taker, last.before, last.step = _variables.LiveModel(self), noted, int(state["step"])
         self._note_own_until(last.step)
         return path

@@ -299,6 +299,26 @@ def test_a_new_run_sets_an_earlier_trial_s_snapshots_aside(side, first_step, tmp
     assert du.ema.reconstruct(tmp_path, SWA(), approximate=True)["bias"].item() == pytest.approx(1)
 
 
+@pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
+@pytest.mark.parametrize("resumed", [0, 1])
+@pytest.mark.filterwarnings("ignore:this run is new")
+def test_a_resumed_trial_is_not_joined_to_the_one_that_displaced_it(side, resumed, tmp_path):
+    states, values = [], [1000, 1]
+    for value in values:
+        ema = side.ModelEMA(side.model, PostHocEMA())
+        for _ in range(2):
+            train(side, ema, [value, value]).snapshot(tmp_path)
+        states.append(ema.state_dict())
+    ema = side.ModelEMA(side.model, PostHocEMA())
+    ema.load_state_dict(states[resumed])
+    train(side, ema, [values[resumed]] * 2).snapshot(tmp_path)
+    if resumed:
+        assert du.ema.reconstruct(tmp_path, SWA())["bias"].item() == pytest.approx(1)
+    else:
+        with pytest.raises(ValueError, match=r"seems to continue .*rewound_1.*4\.safetensors"):
+            du.ema.reconstruct(tmp_path, SWA())
+
+
 @pytest.mark.parametrize("order", [("copy", None), (None, "copy")])
 def test_snapshots_may_differ_in_which_buffers_they_average(order, tmp_path):
     side = Torch()

@@ -223,6 +223,8 @@ def test_a_resumed_run_says_once_where_it_began(folder):
         state = ema.update(state, params)
         if step in (50, 60):
             ema.snapshot(state, folder, resumed_at=40 if step == 50 else None)
+    with pytest.raises(ValueError, match=r"own snapshot of step 60\. Pass it only to the first"):
+        ema.snapshot(ema.update(state, WALK[61]), folder, resumed_at=40)
     assert sorted(folder.iterdir()) == [file(folder, step) for step in range(10, 61, 10)]
     assert error(reconstruct(folder, 0.07), PowerEMA(0.07), WALK[:61]) < 0.05
 

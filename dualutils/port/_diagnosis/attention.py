@@ -1,18 +1,15 @@
 """Attention's heads, mask, scale and rotary embedding, read from each side's values."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from dualutils.port._diagnosis.stretch import Cause, Stretch
-from dualutils.port._report import Finding
 from dualutils.port._search import softmax
 from dualutils.port._search.problem import TOLERANCE
 from dualutils.port._search.rotary import rotations
-from dualutils.port._tracing.graph import Graph
 from dualutils.port._views import Values
 
 
@@ -108,37 +105,6 @@ def _mask(torch: Values, flax: Values) -> Iterator[Cause]:
             "The attention masks hide different positions. Flax's mask marks those to keep; a "
             "boolean mask for torch's MultiheadAttention marks those to hide."
         )
-
-
-def unseen_windows(module: Any, inputs: Sequence[Values]) -> set[int]:
-    """The windows of transformers' attention that are too long to hide any of these inputs."""
-    length = max((x.shape[1] for x in inputs if x.ndim > 1), default=0)
-    layers = [x for x in module.modules() if "Attention" in type(x).__name__]
-    return {
-        size
-        for config in [getattr(layer, "config", None) for layer in layers]
-        if set(getattr(config, "layer_types", None) or [None]) != {"full_attention"}
-        for name in ("sliding_window", "attention_chunk_size")
-        if isinstance(size := getattr(config, name, None), int)
-        and 0 < length <= size < getattr(config, "max_position_embeddings", math.inf)
-    }
-
-
-def missing_windows(sizes: set[int], flax: Graph) -> Iterator[Finding]:
-    """A mask that is computed from positions holds its window as a number, however short it is."""
-    numbers = {
-        abs(node.scalar)
-        for node in flax.nodes
-        if node.op == "constant" and node.scalar is not None and node.value.dtype.kind == "i"
-    }
-    for size in sorted(sizes):
-        if not numbers & {size - 1, size, size + 1}:
-            cause = (
-                f"torch's attention has a window of {size:,} tokens, and Flax's shows none. Add "
-                "it, and build its mask with jax.numpy. If no sequence will be longer, or NumPy "
-                "builds the mask, accept this finding."
-            )
-            yield Finding("output", "output", math.nan, cause)
 
 
 def _scale(torch: Values, flax: Values) -> Iterator[Cause]:
