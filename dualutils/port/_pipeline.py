@@ -20,7 +20,7 @@ import numpy as np
 
 from dualutils._core.terminal import progress_bar
 from dualutils.port import _recipes
-from dualutils.port._diagnosis import attention, leftovers, training
+from dualutils.port._diagnosis import leftovers, long_windows, training
 from dualutils.port._diagnosis.findings import diagnose
 from dualutils.port._hints import Hints, read_hints
 from dualutils.port._recipes import WeightMap
@@ -76,12 +76,8 @@ def pair_models(
             "last, transpose them in flax_call: the first layer's weights then move otherwise."
         )
     report = _verified(torch, flax, trace, inputs, weights, report)
-    if windows := attention.unseen_windows(torch.module, inputs):
-        report.findings.extend(attention.missing_windows(windows, trace.graph))
-        report.notes.append(
-            "The input is shorter than attention's window. To compare its exact size and its "
-            "layers, shrink it in both models."
-        )
+    positions = Replay(lambda view: flax.own_value(view.weight))  # Masks read no weight.
+    long_windows.add_findings(report, torch.module, trace.graph, inputs, positions.value)
     return weights, report
 
 

@@ -251,6 +251,7 @@ LLAMA3 = _scaled(
         ({"family": "mistral", "sliding_window": 4}, {}, "sees 6 keys in Flax, 4 in torch"),
         ({"family": "mistral"}, {}, "a window of 4,096 tokens, and Flax's shows none"),
         ({"family": "mistral"}, {"window": 1024}, "a window of 4,096 tokens"),
+        ({}, {"window": 16}, "is longer than the input, and torch's has none"),
         (LLAMA3, {"dtype": "bfloat16"}, "are 1 to 8 times torch's. Scale them"),
         ({}, {"angles": "neighbours"}, "rotates halves, but its angles"),
         ({}, {"pairs": "neighbours", "angles": "halves"}, "Double them by jnp.repeat."),
