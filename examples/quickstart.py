@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
 
 def path_of(logits: Any) -> str:
-    path = "the Triton kernels" if du.logits.uses_kernel(logits) else "the reference"
+    path = "the Triton kernels" if du.logits.uses_kernel(logits) else "plain operations"
     return f"{path}, on {logits.device}"
 
 
@@ -166,7 +166,7 @@ def show_suspects(verdict: dict[str, np.ndarray], digits: Digits, path: Path) ->
     for i in suspects[:5]:
         print(
             f"  Sample {i} is labelled {digits.labels[i]}, and should be "
-            f"{verdict['suggested'][i]}. It is a {digits.true_labels[i]}."
+            f"{verdict['suggested'][i]}. Its true class is {digits.true_labels[i]}."
         )
     images = digits.images.reshape(-1, 8, 8)
     path.parent.mkdir(parents=True, exist_ok=True)

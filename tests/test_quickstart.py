@@ -40,7 +40,7 @@ def test_curriculum_beats_wrong_labels_on_both_backends(tmp_path):
 def test_a_short_run_through_the_kernels_follows_jax(kernel, tmp_path):
     output = run_python(DEMO, "--steps", "20", cwd=tmp_path, imported=IMPORTED)
     assert f"torch read the logits with the Triton kernels, on {kernel}" in output
-    assert "jax read the logits with the reference, on cpu" in output
+    assert "jax read the logits with plain operations, on cpu" in output
     gaps = [float(x.split()[-1]) for x in output.splitlines() if "loss gap" in x]
     assert len(gaps) == 2
     assert max(gaps) <= 1e-5

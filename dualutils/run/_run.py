@@ -53,6 +53,7 @@ class Run:
         config: The settings, for `config.json`. Those that differ from the stored ones are logged.
         link: A `port.Link`, with which a checkpoint of the other framework resumes.
         report_every: Steps between lines of progress, of which there is at most one a second.
+            A line waits for no value, so all but the last may lag by a few steps.
             TensorBoard gets a value that is logged at every step only this often.
 
     Attributes:
