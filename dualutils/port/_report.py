@@ -64,7 +64,9 @@ class Report:
         return self.ok
 
     def __repr__(self) -> str:
-        error = "" if math.isnan(self.error) else f" Relative error: {self.error:.1e}."
+        error = (
+            "" if math.isnan(self.error) else f" Relative error on the example: {self.error:.1e}."
+        )
         verdict = "torch and Flax agree." if self.ok else "torch and Flax differ."
         parts = [verdict + error]
         if self.findings:
