@@ -20,8 +20,7 @@ from dualutils.ema._snapshots import (
     what_differs,
 )
 
-# Two replays of one history differ a little, and either may happen to be a little nearer.
-_NEARER = 0.9
+_ALIKE = 0.05  # Replays of one history differ by less, as a share of the next move.
 _COPY_NAME = re.compile(r"snapshot_([0-9]{10}).*\.safetensors", re.IGNORECASE)
 
 
@@ -62,28 +61,30 @@ def read_history(folder: Path, steps: list[int]) -> list[Header]:
                 f"{file_for(folder, before.step).name}: one is from before a rewind. Move it out"
             )
         if before is not None and header.resumed:
-            _require_no_nearer_history(folder, before, header)
+            _require_one_history(folder, before, header)
     return headers
 
 
-def _require_no_nearer_history(folder: Path, before: Header, header: Header) -> None:
-    """A state does not name its run. One that was set aside, and resumed, shows by its values."""
+def _require_one_history(folder: Path, before: Header, header: Header) -> None:
+    """A state does not name its run, so a resumed one may be of a run that was set aside.
+
+    Which it is cannot be told from the values: a trial with a higher rate often lies nearer.
+    """
+    new, linked = file_for(folder, header.step), file_for(folder, before.step)
     for aside in sorted(folder.glob("rewound_*")):
         steps = [step for step in list_steps(aside) if step < header.step]
         try:
             rival = read_header(aside, max([s for s in steps if s <= before.step] or steps[:1]))
-            if what_differs(rival, header) or (
-                rival.run == header.run and rival.step != before.step
-            ):
+            is_overtaken = rival.run == header.run and rival.step != before.step
+            if is_overtaken or what_differs(rival, header):
                 continue
-            new, theirs = file_for(folder, header.step), file_for(aside, rival.step)
-            distance = _distance(new, theirs)
+            gap = _distance(linked, file_for(aside, rival.step))
         except ValueError:  # It has no earlier snapshot that can be read.
             continue
-        if distance < _NEARER * _distance(new, file_for(folder, before.step)):
+        if gap > _ALIKE * _distance(linked, new):
             raise ValueError(
-                f"{new} is of a resumed run, and seems to continue {theirs}, not the earlier "
-                f"snapshots beside it. Move those out; or if they are its own, move {aside} out"
+                f"{new} is of a resumed run, which may continue either the snapshots before it or "
+                f"those in {aside}. Move the ones that are not its own out of {folder}"
             )
 
 
