@@ -20,7 +20,7 @@ from dualutils.ema._snapshots import (
     what_differs,
 )
 
-_ALIKE = 0.05  # Replays of one history differ by less, as a share of the next move.
+_ALIKE = 0.05  # Two snapshots this close, as a share of the next move, count as one.
 _COPY_NAME = re.compile(r"snapshot_([0-9]{10}).*\.safetensors", re.IGNORECASE)
 
 

@@ -301,22 +301,25 @@ def test_a_new_run_sets_an_earlier_trial_s_snapshots_aside(side, first_step, tmp
 
 @pytest.mark.parametrize("side", [Torch, Flax], indirect=True)
 @pytest.mark.parametrize("first", [1, 1000])
+@pytest.mark.parametrize(("dtype", "target"), [(None, SWA()), ("bfloat16", 0.05)])
 @pytest.mark.filterwarnings("ignore:this run is new")
-def test_a_resumed_trial_is_not_joined_to_the_one_that_displaced_it(side, first, tmp_path):
+def test_a_resumed_trial_is_not_joined_to_the_one_that_displaced_it(
+    side, first, dtype, target, tmp_path
+):
     folder = tmp_path / "snapshots"
     for value in (first, 1):
         ema = side.ModelEMA(side.model, PostHocEMA())
         for _ in range(2):
-            train(side, ema, [value, value]).snapshot(folder)
-    assert du.ema.reconstruct(folder, SWA())["bias"].item() == pytest.approx(1)
+            train(side, ema, [value, value]).snapshot(folder, dtype=dtype)
+    assert du.ema.reconstruct(folder, target)["bias"].item() == pytest.approx(1)
     resumed = side.ModelEMA(side.model, PostHocEMA())
     resumed.load_state_dict(ema.state_dict())
-    train(side, resumed, [1, 1]).snapshot(folder)
+    train(side, resumed, [1, 1]).snapshot(folder, dtype=dtype)
     if first != 1:
         with pytest.raises(ValueError, match=r"may continue either .*rewound_1"):
-            du.ema.reconstruct(folder, SWA())
+            du.ema.reconstruct(folder, target)
         (folder / "rewound_1").rename(tmp_path / "first")
-    assert du.ema.reconstruct(folder, SWA())["bias"].item() == pytest.approx(1)
+    assert du.ema.reconstruct(folder, target)["bias"].item() == pytest.approx(1)
 
 
 @pytest.mark.parametrize("order", [("copy", None), (None, "copy")])
